@@ -47,6 +47,7 @@ impl Kernel {
             SoftmaxGrad { .. } => "softmax_grad",
             Norm(_) => "norm",
             NormGrad(_) => "norm_grad",
+            GroupNorm { .. } => "group_norm",
             BatchNorm { .. } => "batch_norm",
             BatchNormGrad { .. } => "batch_norm_grad",
             CrossEntropy { .. } => "cross_entropy",
@@ -92,6 +93,7 @@ impl Kernel {
             | SoftmaxGrad { .. }
             | Norm(_)
             | NormGrad(_)
+            | GroupNorm { .. }
             | BatchNorm { .. }
             | BatchNormGrad { .. }
             | CrossEntropy { .. }
@@ -137,6 +139,7 @@ impl Kernel {
             | SoftmaxGrad { .. }
             | Norm(_)
             | NormGrad(_)
+            | GroupNorm { .. }
             | BatchNorm { .. }
             | CrossEntropy { .. }
             | Attention(_)
@@ -157,7 +160,6 @@ impl Kernel {
     }
 
     /// Whether the operands at these positions, an input and an output, may be the very same view.
-    #[inline]
     pub(crate) fn may_overwrite(&self, positions: [usize; 2]) -> bool {
         match self.writes() {
             Writes::AllInPlace => true,
@@ -192,6 +194,7 @@ impl Kernel {
             | SoftmaxGrad { .. }
             | Norm(_)
             | NormGrad(_)
+            | GroupNorm { .. }
             | BatchNorm { .. }
             | BatchNormGrad { .. }
             | CrossEntropy { .. }
@@ -232,6 +235,7 @@ impl Kernel {
             Project(_) | Softmax { .. } | Norm(_) | CrossEntropy { .. } => last(X),
             SoftmaxGrad { .. } => last(Y),
             NormGrad(_) => last(X).max(per(X, 1)),
+            GroupNorm { .. } => shape(X)[2] * last(X),
             BatchNorm { .. } | BatchNormGrad { .. } => per(X, 1),
             Attention(_)
             | AttentionGrad(_)
@@ -287,6 +291,7 @@ impl Kernel {
             | SoftmaxGrad { .. }
             | Norm(_)
             | NormGrad(_)
+            | GroupNorm { .. }
             | BatchNorm { .. }
             | BatchNormGrad { .. }
             | CrossEntropy { .. }
@@ -321,6 +326,7 @@ impl Kernel {
             | MapReduce(_)
             | Sort { .. }
             | Norm(_)
+            | GroupNorm { .. }
             | BatchNorm { .. }
             | CrossEntropy { .. }
             | Attention(_)

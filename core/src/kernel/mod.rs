@@ -171,6 +171,13 @@ pub enum Kernel {
     /// `x, dy, weight? -> dx, dweight?, dbias?`, recomputing each row's statistics.
     NormGrad(Norm),
 
+    /// `x [n, g, c, s], weight [g * c], bias [g * c] -> y`: a layer norm over the last two axes, with a
+    /// weight and a bias in the compute type for each channel.
+    GroupNorm {
+        /// Added to the variance.
+        eps: f64,
+    },
+
     /// `x [n, c, s], weight [c], bias [c] -> y, mean [c], variance [c]`: batch norm in training. The
     /// variance is the biased one. All four `[c]` operands are in the compute type.
     BatchNorm {

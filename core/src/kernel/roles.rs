@@ -183,6 +183,7 @@ impl Kernel {
                 .then(&[Dx])
                 .then_if(norm.weight, &[Dweight])
                 .then_if(norm.bias, &[Dbias]),
+            Self::GroupNorm { .. } => of(&[X, Weight, Bias, Y]),
             Self::BatchNorm { .. } => of(&[X, Weight, Bias, Y, Mean, Variance]),
             Self::BatchNormGrad { .. } => of(&[X, Dy, Weight, Mean, Variance, Dx, Dweight, Dbias]),
             Self::CrossEntropy { .. } => of(&[X, Target, Y, Lse]),

@@ -73,6 +73,7 @@ pub(crate) fn lower(kernel: &Kernel, inputs: &[&Tensor], outputs: &[Operand]) ->
         Kernel::CrossEntropy { smoothing } => rows::cross_entropy(&of[X], &of[Target], *smoothing)?,
         Kernel::Norm(norm) => vec![norm::layer(norm, of)?],
         Kernel::NormGrad(norm) => norm::layer_grad(norm, of)?,
+        Kernel::GroupNorm { eps } => vec![norm::group(*eps, of)?],
         Kernel::BatchNorm { eps } => norm::batch(*eps, of)?,
         Kernel::BatchNormGrad { eps } => norm::batch_grad(*eps, of)?,
         Kernel::Attention(attention) => attention::forward(attention, None, of)?,

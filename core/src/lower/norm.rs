@@ -1,4 +1,4 @@
-//! Layer, RMS and batch norm, which differ in the axes that they average over.
+//! Layer, RMS, group and batch norm, which differ in the axes that they average over.
 
 use super::Inputs;
 use crate::kernel::Norm;
@@ -66,6 +66,14 @@ pub(super) fn layer_grad(norm: &Norm, of: &Inputs<'_>) -> Result<Vec<Tensor>> {
     let dx = input_grad([&z, &scaled, &moments[1]], ROW, norm.centered, norm.eps);
     let (dweight, dbias) = (norm.weight.then(|| dy.mul(&z)?.sum(0)), norm.bias.then(|| dy.sum(0)));
     [dx].into_iter().chain(dweight).chain(dbias).collect()
+}
+
+pub(super) fn group(eps: f64, of: &Inputs<'_>) -> Result<Tensor> {
+    let (x, [_, groups, channels, _]) = (&of[X], of[X].dims()?);
+    let mut y = standardise(x, &moments(x, &[2, 3], true)?, eps)?;
+    let [weight, bias] = [Weight, Bias].map(|role| of[role].reshape_to(&[groups, channels, 1]));
+    y.map_in_place([&weight?, &bias?], |z, [weight, bias]| z * weight + bias)?;
+    Ok(y)
 }
 
 pub(super) fn batch(eps: f64, of: &Inputs<'_>) -> Result<Vec<Tensor>> {

@@ -2,11 +2,11 @@
 
 use smallvec::SmallVec;
 
-use crate::autodiff::Recorder;
+use crate::autodiff::{Recorder, Trace};
 use crate::call::known;
 use crate::expr::Takes;
 use crate::kernel::{Kernel, Norm};
-use crate::tensor::launch::{compute, compute_all, output};
+use crate::tensor::launch::{compute, compute_all, compute_native, output};
 use crate::{Device, Op, Result, Tensor, keepdim, op, shape};
 
 impl<D: Device> Tensor<D> {
@@ -94,12 +94,26 @@ impl Tensor {
         if groups == 0 || channels % groups != 0 {
             return Err(op::invalid(format!("{channels} channels do not make {groups} groups")));
         }
-        let grouped = self.reshape_to(&[batch, groups, channels / groups * inner])?;
-        let y = grouped.layer_norm(None, None, eps)?.reshape_to(self.shape())?;
+        op::check_setting("eps", eps)?;
+        let standardise = |x: Self| {
+            let rows = x.reshape_to(&[batch, groups, channels / groups * inner])?;
+            rows.layer_norm(None, None, eps)?.reshape_to(self.shape())
+        };
         if weight.is_none() && bias.is_none() {
-            return Ok(y);
+            return standardise(self.clone());
         }
         let (weight, bias) = (self.channel_values(weight, 1)?, self.channel_values(bias, 0)?);
+        let mut x = self.clone();
+        // The kernel has no gradient.
+        if x.numel() > 0 && ![self, &weight, &bias].iter().any(|input| input.is_recorded()) {
+            x = x.contiguous()?.reshape_to(&[batch, groups, channels / groups, inner])?;
+            let (inputs, outputs) = ([&x, &weight, &bias], [output(x.shape(), x.dtype())?]);
+            if let Some(mut y) = compute_native(&Kernel::GroupNorm { eps }, &inputs, &outputs)? {
+                Trace::stray_among(&inputs).into_iter().for_each(|stray| y[0].set_trace(stray));
+                return y[0].reshape_to(self.shape());
+            }
+        }
+        let y = standardise(x)?;
         let inputs = [&y, &self.per_channel(&weight)?, &self.per_channel(&bias)?];
         Self::map(inputs, |[y, weight, bias]| (y.widen() * weight + bias).cast(self.dtype()))
     }

@@ -64,6 +64,12 @@ fn norm(cases: &mut Cases) {
         let inputs = [x.any(&[66_000, 2])?, x.any(&[2])?];
         x.with_grads(inputs, |[x, weight]| x.rms_norm(Some(&weight), 0.1))
     });
+    for (position, shape) in [[2, 6, 35], [1, 4, 2500], [70, 2, 17]].into_iter().enumerate() {
+        let (name, each) = (format!("group {}", dims(&shape)), [shape[1]]);
+        cases.close(name, floats_if_first(position), shape[1] * shape[2], move |x| {
+            x.any(&shape)?.group_norm(2, Some(&x.any(&each)?), Some(&x.any(&each)?), 1e-5)
+        });
+    }
     // The mean itself is rounded to 1e-3, but the sum-of-squares formula would be wholly wrong.
     cases.within(Tolerance::default().relative(2e-3), "layer with a large mean", F32, |x| {
         x.between(&[3, 300], 9998.0, 10_002.0)?.layer_norm(None, None, 1e-5)
