@@ -18,12 +18,13 @@ use crate::{AnyDevice, DType, Device, Error, Op, Result, journal, op};
 /// Without a parameter, the device is chosen at run time.
 #[repr(transparent)]
 pub struct Context<D = AnyDevice> {
-    shared: Arc<Shared>,
+    pool: Arc<Pool>,
     _device: PhantomData<fn() -> D>,
 }
 
-struct Shared {
-    pool: Arc<Pool>,
+/// What a context has besides memory. It lies in the pool, so a block is a handle to both.
+#[derive(Default)]
+pub(crate) struct Shared {
     random: Mutex<Stream>,
     /// Counts the reads of variables and the draws that no checkpointed block noted.
     unnoted_reads: AtomicU64,
@@ -33,13 +34,7 @@ struct Shared {
 impl<D: Device> Context<D> {
     /// A context with its own pool, the default memory limit and seed 0.
     pub fn new(device: D) -> Self {
-        let shared = Shared {
-            pool: Pool::new(AnyDevice::new(device)),
-            random: Mutex::default(),
-            unnoted_reads: AtomicU64::new(0),
-            schedules: Schedules::default(),
-        };
-        Self { shared: Arc::new(shared), _device: PhantomData }
+        Self { pool: Pool::new(AnyDevice::new(device)), _device: PhantomData }
     }
 
     /// The device.
@@ -117,29 +112,34 @@ impl<D: Device> Context<D> {
         journal::on_local_rollback(undo);
     }
 
-    pub(crate) fn retyped<E>(&self) -> &Context<E> {
-        // SAFETY: both types are transparent wrappers of the same `Arc`.
-        unsafe { &*std::ptr::from_ref(self).cast() }
+    pub(crate) fn retyped<E: Device>(&self) -> &Context<E> {
+        Context::of(&self.pool)
+    }
+
+    /// The caller knows that the pool's device is a `D`, or `D` is `AnyDevice`.
+    pub(crate) fn of(pool: &Arc<Pool>) -> &Self {
+        // SAFETY: a context is a transparent wrapper of that `Arc`.
+        unsafe { &*std::ptr::from_ref(pool).cast() }
     }
 
     pub(crate) fn pool(&self) -> &Arc<Pool> {
-        &self.shared.pool
+        &self.pool
     }
 
     pub(crate) fn schedules(&self) -> &Schedules {
-        &self.shared.schedules
+        &self.pool.shared.schedules
     }
 
     pub(crate) fn count_unnoted_read(&self) {
-        self.shared.unnoted_reads.fetch_add(1, Relaxed);
+        self.pool.shared.unnoted_reads.fetch_add(1, Relaxed);
     }
 
     pub(crate) fn unnoted_reads(&self) -> u64 {
-        self.shared.unnoted_reads.load(Relaxed)
+        self.pool.shared.unnoted_reads.load(Relaxed)
     }
 
     pub(crate) fn stream(&self) -> &Mutex<Stream> {
-        &self.shared.random
+        &self.pool.shared.random
     }
 
     #[inline]
@@ -170,13 +170,13 @@ impl<D: Device> Context<D> {
 
 impl<D> Clone for Context<D> {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), _device: PhantomData }
+        Self { pool: self.pool.clone(), _device: PhantomData }
     }
 }
 
 impl<D> PartialEq for Context<D> {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared)
+        Arc::ptr_eq(&self.pool, &other.pool)
     }
 }
 

@@ -24,6 +24,14 @@ impl Layout {
         Self { rank: 0, shape: [0; MAX_RANK], strides: [0; MAX_RANK], offset }
     }
 
+    /// So many elements side by side from `offset` on.
+    #[inline]
+    pub(crate) fn run(offset: usize, len: usize) -> Self {
+        let mut layout = Self::point(offset);
+        layout.push(len, 1);
+        layout
+    }
+
     /// Row-major from offset 0. The shape has passed `shape::check`.
     #[inline]
     pub(crate) fn contiguous(shape: &[usize]) -> Self {

@@ -18,6 +18,7 @@ pub mod internal;
 mod journal;
 pub mod kernel;
 mod layout;
+mod list;
 mod lower;
 pub mod memory;
 mod op;

@@ -118,11 +118,11 @@ impl Change {
 
     /// `None` if the set is empty.
     fn single(&self, set: usize, values: &Values<'_>, cx: &Context) -> Result<Option<Ready>> {
-        let ([read, written], mut map) = (self.tensors(set, values), MapLaunch::default());
-        map.prepare(&self.compiled, &read, &written, cx)?;
-        let Some([inputs, outputs]) = map.operands() else { return Ok(None) };
-        let (kernel, inputs, outputs) =
-            (self.compiled.kernel.clone(), inputs.into(), outputs.into());
-        Ok(Some(Ready { sets: vec![set], kernel, inputs, outputs, prepared: map.prepared }))
+        let [read, written] = self.tensors(set, values);
+        let map = MapLaunch::prepare(&self.compiled, &read, &written, cx)?;
+        Ok(map.map(|MapLaunch { inputs, outputs, prepared }| {
+            let kernel = self.compiled.kernel.clone();
+            Ready { sets: vec![set], kernel, inputs, outputs, prepared }
+        }))
     }
 }

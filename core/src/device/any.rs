@@ -1,6 +1,6 @@
 //! A device chosen at run time.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
 
@@ -19,6 +19,8 @@ pub struct AnyDevice(Arc<dyn Erased>);
 #[derive(Debug)]
 pub struct AnyBuffer {
     inner: Box<dyn Any + Send + Sync>,
+    /// The type of `inner`, which would take a call to ask it for.
+    kind: TypeId,
     size: usize,
     exposed: fn(&Self) -> Option<Address<'_>>,
 }
@@ -151,7 +153,9 @@ impl<D: Device> Erased for Boxed<D> {
 }
 
 fn unbox<B: Buffer>(buffer: &AnyBuffer) -> Option<&B> {
-    buffer.inner.downcast_ref()
+    let inner = std::ptr::from_ref(&*buffer.inner).cast();
+    // SAFETY: `kind` is the type of what the box holds.
+    (buffer.kind == TypeId::of::<B>()).then(|| unsafe { &*inner })
 }
 
 impl<'a> Span<'a, AnyBuffer> {
@@ -185,6 +189,7 @@ impl<D: Device> Device for Boxed<D> {
         Ok(AnyBuffer {
             size,
             inner: Box::new(buffer),
+            kind: TypeId::of::<D::Buffer>(),
             exposed: |own| unbox::<D::Buffer>(own)?.exposed(),
         })
     }

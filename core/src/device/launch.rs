@@ -3,11 +3,10 @@
 use std::ops::Deref;
 use std::panic::AssertUnwindSafe;
 
-use smallvec::SmallVec;
-
 use super::planning::Kept;
 use super::{Buffer, DeviceError, Span, SpanMut};
 use crate::kernel::Kernel;
+use crate::list::List;
 use crate::{DType, Layout};
 
 /// A tensor as a kernel sees it, less its memory.
@@ -82,45 +81,19 @@ impl<'a, B: Buffer> Launch<'a, B> {
         spans: &'a [Span<'a, B>],
         kept: Option<&'a Kept>,
     ) -> Result<Self, DeviceError> {
-        let kept = AssertUnwindSafe(kept);
-        let launch = Self { kernel, inputs, outputs, spans: Spans::Borrowed(spans), kept };
-        for (index, span) in spans[..inputs.len() + outputs.len()].iter().enumerate() {
-            let Operand { dtype, layout } =
-                inputs.get(index).unwrap_or_else(|| &outputs[index - inputs.len()]);
-            let end = layout.extent().end.saturating_mul(dtype.size());
-            if end == 0 || end > span.size() {
-                return Err(launch.refuse("an operand that is empty or outside its block"));
-            }
-            if index >= inputs.len() && layout.repeats() {
-                return Err(launch.refuse("an output whose elements may share positions"));
-            }
+        let is_inside = |(Operand { dtype, layout }, span): (&Operand, &Span<'_, B>)| {
+            (1..=span.size()).contains(&layout.extent().end.saturating_mul(dtype.size()))
+        };
+        let (read, written) = spans[..inputs.len() + outputs.len()].split_at(inputs.len());
+        if !(inputs.iter().zip(read).all(is_inside) && outputs.iter().zip(written).all(is_inside)) {
+            return Err(refuse(kernel, "an operand that is empty or outside its block"));
         }
-        launch.check_aliasing()?;
-        Ok(launch)
-    }
-
-    #[inline]
-    fn check_aliasing(&self) -> Result<(), DeviceError> {
-        for (written, span) in self.spans.iter().enumerate().skip(self.inputs.len()) {
-            for (earlier, other) in self.spans[..written].iter().enumerate() {
-                if !span.overlaps(other) {
-                    continue;
-                }
-                let output = self.outputs.get(written - self.inputs.len());
-                let in_place = self.kernel.may_overwrite([earlier, written])
-                    && span.offset() == other.offset()
-                    && output.is_some_and(|output| Some(output) == self.inputs.get(earlier));
-                if !in_place {
-                    return Err(self.refuse("an output that overlaps another operand"));
-                }
-            }
+        if outputs.iter().any(|output| output.layout.repeats()) {
+            return Err(refuse(kernel, "an output whose elements may share positions"));
         }
-        Ok(())
-    }
-
-    #[cold]
-    fn refuse(&self, what: &str) -> DeviceError {
-        DeviceError::Failed(format!("refused to launch {} with {what}", self.kernel.name()))
+        check_aliasing(kernel, [inputs, outputs], spans)?;
+        let (spans, kept) = (Spans::Borrowed(spans), AssertUnwindSafe(kept));
+        Ok(Self { kernel, inputs, outputs, spans, kept })
     }
 
     /// What to run.
@@ -183,10 +156,10 @@ impl<'a, B: Buffer> Launch<'a, B> {
         &'s mut self,
         inner: impl Fn(&'s B) -> Option<&'s C>,
     ) -> Result<Launch<'s, C>, DeviceError> {
-        let spans = self.spans.iter().map(|span| span.map(&inner)).collect::<Result<_, _>>()?;
-        let launch = self.with_spans(Spans::Mapped(spans));
-        launch.check_aliasing()?;
-        Ok(launch)
+        let spans =
+            self.spans.iter().map(|span| span.map(&inner)).collect::<Result<Vec<_>, _>>()?;
+        check_aliasing(self.kernel, [self.inputs, self.outputs], &spans)?;
+        Ok(self.with_spans(Spans::Mapped(spans)))
     }
 
     /// As [`map`](Self::map), for buffers that each own the one that they wrap and so cannot alias.
@@ -196,15 +169,13 @@ impl<'a, B: Buffer> Launch<'a, B> {
         inner: impl Fn(&B) -> Option<&C>,
         run: impl FnOnce(Launch<'_, C>) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        let mut spans = SmallVec::<[_; 6]>::new();
-        for span in self.spans.iter() {
+        let (mut list, outer) = (List::<_>::new(), &*self.spans);
+        let spans = list.try_fill(outer.len(), |index| {
+            let span = &outer[index];
             let moved = |buffer| Span::checked(buffer, span.offset(), span.size());
-            let Some(span) = inner(span.buffer()).and_then(moved) else {
-                return Err(DeviceError::ForeignBuffer);
-            };
-            spans.push(span);
-        }
-        run(self.with_spans(Spans::Borrowed(&spans)))
+            inner(span.buffer()).and_then(moved).ok_or(())
+        });
+        run(self.with_spans(Spans::Borrowed(spans.map_err(|()| DeviceError::ForeignBuffer)?)))
     }
 
     #[inline]
@@ -217,4 +188,34 @@ impl<'a, B: Buffer> Launch<'a, B> {
             kept: AssertUnwindSafe(*self.kept),
         }
     }
+}
+
+/// Refuses an output or a scratch that overlaps another span, unless it is the very same view as an
+/// input that it may overwrite.
+#[inline]
+fn check_aliasing<B: Buffer>(
+    kernel: &Kernel,
+    [inputs, outputs]: [&[Operand]; 2],
+    spans: &[Span<'_, B>],
+) -> Result<(), DeviceError> {
+    for written in inputs.len()..spans.len() {
+        for earlier in 0..written {
+            if !spans[written].overlaps(&spans[earlier]) {
+                continue;
+            }
+            let output = outputs.get(written - inputs.len());
+            let in_place = kernel.may_overwrite([earlier, written])
+                && spans[written].offset() == spans[earlier].offset()
+                && output.is_some_and(|output| Some(output) == inputs.get(earlier));
+            if !in_place {
+                return Err(refuse(kernel, "an output that overlaps another operand"));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn refuse(kernel: &Kernel, what: &str) -> DeviceError {
+    DeviceError::Failed(format!("refused to launch {} with {what}", kernel.name()))
 }

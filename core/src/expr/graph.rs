@@ -51,7 +51,10 @@ pub(crate) struct Graph {
 /// A graph as a kernel.
 pub(crate) struct Compiled {
     pub(crate) kernel: Kernel,
-    used: SmallVec<[u16; 8]>,
+    /// Which of the graph's inputs the kernel reads, in its order.
+    pub(crate) used: SmallVec<[u16; 8]>,
+    /// Whether it has a node that not every device or shape allows: one of 64 bits, or an index.
+    pub(crate) is_demanding: bool,
 }
 
 impl Compiled {
@@ -63,7 +66,6 @@ impl Compiled {
         }
     }
 
-    /// Which of the graph's inputs the kernel reads, in its order.
     #[inline]
     pub(crate) fn reads(&self) -> impl Iterator<Item = usize> {
         self.used.iter().map(|&input| input as usize)
@@ -287,7 +289,9 @@ impl Graph {
         } else if used.len() + self.outputs.len() > Program::MAX_OPERANDS {
             Err(too_many("inputs and outputs", Program::MAX_OPERANDS))
         } else {
-            Ok(Compiled { kernel: Kernel::Map(map), used })
+            let demands = |&(node, dtype): &(Node, DType)| node == Node::Index || dtype.size() == 8;
+            let is_demanding = map.program.nodes.iter().any(demands);
+            Ok(Compiled { kernel: Kernel::Map(map), used, is_demanding })
         }
     }
 }

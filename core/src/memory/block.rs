@@ -6,8 +6,9 @@ use super::heap::BlockId;
 use super::pool::Pool;
 use super::state::Record;
 
-/// How an operation uses a block.
+/// How an operation uses a block. As a whole word, it leaves a [`Block`] no padding, whose copy stalls.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(usize)]
 pub(crate) enum Access {
     Read,
     /// May read too.
@@ -37,6 +38,11 @@ pub(super) struct Hold {
 }
 
 impl Block {
+    #[inline]
+    pub(crate) fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
     /// Tells it from the other blocks of its pool, unless it is empty.
     #[inline]
     pub(crate) fn id(&self) -> Option<BlockId> {
@@ -62,9 +68,8 @@ impl Block {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if let Some(record) = self.pool.state.lock().records.get_mut(self.id)
-            && record.serial == self.serial
-        {
+        let record = &mut self.pool.state.lock().records[self.id];
+        if record.serial == self.serial {
             *(self.count)(record) -= 1;
         }
     }

@@ -63,7 +63,7 @@ impl State {
 
     pub(super) fn holders(&self) -> Vec<Holder> {
         let mut groups = FxHashMap::default();
-        for (_, record) in self.records.iter().filter(|(_, record)| record.is_live()) {
+        for record in self.records.iter().filter(|record| record.is_live()) {
             let label = record.scope.as_ref().and_then(|scope| scope.label.as_deref());
             let holder = groups.entry((record.site, label)).or_insert_with(|| Holder {
                 site: record.site,

@@ -16,21 +16,30 @@
 //! 4. The spill store: a file, the page-locked slabs, or a copy in host memory.
 //! 5. The device's own locks.
 //!
-//! Dropping a block, a hold or a pin takes `state`, so none is dropped from row 3 down. A scope's
+//! Dropping a block, a hold or a pin may take `state`, so none is dropped from row 3 down. A scope's
 //! counter changes only under `state`.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::state::State;
-use super::sync::{Condvar, Mutex, MutexGuard};
+use super::sync::{AtomicUsize, Condvar, Mutex, MutexGuard};
+use crate::context::Shared;
 use crate::device::AnyDevice;
+
+/// The bit of [`Pool::unpinned`] that says that a stop waits for pins, and what each pin adds.
+const AWAITED: usize = 1;
+const PIN: usize = 2;
 
 /// The memory of one context.
 pub(crate) struct Pool {
     device: AnyDevice,
     pub(super) state: Mutex<State>,
-    /// Signals that the last pin has gone during a stop, and that a stop has ended.
+    /// Counts the pins that have gone, which so need no lock. It wraps around.
+    unpinned: AtomicUsize,
+    /// Signals that a pin has gone during a stop, and that a stop has ended.
     changed: Condvar,
+    pub(crate) shared: Shared,
 }
 
 /// While it lives, no block of the pool moves.
@@ -40,7 +49,7 @@ impl<'a> Pin<'a> {
     /// `state` comes from [`Pool::enter`].
     #[inline]
     pub fn new(pool: &'a Pool, state: &mut State) -> Self {
-        state.pins += 1;
+        state.pins = state.pins.wrapping_add(PIN);
         Self(pool)
     }
 }
@@ -48,9 +57,9 @@ impl<'a> Pin<'a> {
 impl Drop for Pin<'_> {
     #[inline]
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
-        state.pins -= 1;
-        if state.stopped && state.pins == 0 {
+        if self.0.unpinned.fetch_add(PIN, Release) & AWAITED != 0 {
+            // The stop has the lock from its last look until it waits, so it cannot miss this.
+            let _state = self.0.state.lock();
             self.0.changed.notify_all();
         }
     }
@@ -60,7 +69,8 @@ impl Pool {
     /// A pool that no other knows of.
     pub(super) fn alone(device: AnyDevice, default_limit: usize) -> Self {
         let state = Mutex::new(State::new(device.clone(), default_limit));
-        Self { device, state, changed: Condvar::new() }
+        let (unpinned, changed) = (AtomicUsize::new(0), Condvar::new());
+        Self { device, state, unpinned, changed, shared: Shared::default() }
     }
 
     /// Tells it from every other pool that exists.
@@ -116,9 +126,11 @@ impl<'s, 'p> Stopped<'s, 'p> {
     /// `state` comes from [`Pool::enter`].
     pub fn new(pool: &'s Pool, state: &'s mut MutexGuard<'p, State>) -> Self {
         state.stopped = true;
-        while state.pins > 0 {
+        pool.unpinned.fetch_add(AWAITED, Relaxed);
+        while pool.unpinned.load(Acquire) != state.pins | AWAITED {
             pool.changed.wait(state);
         }
+        pool.unpinned.fetch_sub(AWAITED, Relaxed);
         Self { pool, state }
     }
 

@@ -163,7 +163,7 @@ impl Pool {
     pub(crate) fn fulfil(&self, promised: &Block, with: Block) {
         let (Some(id), Some(from)) = (promised.id, with.id) else { return };
         let state = &mut *self.enter();
-        let (record, other) = state.records.get2_mut(id, from).expect("both have a handle");
+        let [record, other] = state.records.get_disjoint_mut([id, from]).expect("they are two");
         if record.is_live() {
             return;
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::block::{Access, Block};
 use super::failure::Purpose;
-use super::heap::Hole;
+use super::heap::{BlockId, Hole};
 use super::need::Need;
 use super::pool::{Pool, Stopped};
 use super::refusal::{Cause, Refusal};
@@ -56,12 +56,35 @@ impl Pool {
         pool
     }
 
+    #[inline]
+    pub(crate) fn empty_block(self: &Arc<Self>) -> Block {
+        Block { pool: self.clone(), id: None, claim: None }
+    }
+
     /// A block for a tensor. It may be empty.
     #[inline]
     pub(crate) fn alloc(self: &Arc<Self>, shape: &[usize], dtype: DType) -> Result<Block> {
-        let bytes = bytes_of(shape, dtype);
+        let mut block = self.empty_block();
+        if !shape.contains(&0) {
+            drop(self.alloc_into(&mut block, shape, dtype)?);
+        }
+        Ok(block)
+    }
+
+    /// Gives an empty block the memory of a tensor that is not empty, and keeps the lock.
+    #[inline(always)]
+    pub(super) fn alloc_into(
+        &self,
+        block: &mut Block,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<MutexGuard<'_, State>> {
+        let (bytes, scope) = (bytes_of(shape, dtype), Scope::current(self.address()));
         let need = |_: &State| Need::tensor(Purpose::Tensor, bytes, shape, dtype);
-        self.request(bytes, (shape, dtype), Scope::current(self.address()), Asking::First, need)
+        let mut state = self.enter();
+        block.id =
+            Some(self.grant(&mut state, bytes, (shape, dtype), (scope, Asking::First), need)?);
+        Ok(state)
     }
 
     /// A block to work in, on behalf of a launch on `blocks`.
@@ -84,20 +107,33 @@ impl Pool {
         asking: Asking,
         need: impl FnOnce(&State) -> Need,
     ) -> Result<Block> {
-        if bytes == 0 {
-            return Ok(Block { pool: self.clone(), id: None, claim: None });
+        let mut block = self.empty_block();
+        if bytes > 0 {
+            block.id = Some(self.grant(&mut self.enter(), bytes, tensor, (scope, asking), need)?);
         }
+        Ok(block)
+    }
+
+    /// The record of a new block, which is not empty. `state` comes from [`Pool::enter`].
+    #[inline(always)]
+    fn grant(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        bytes: usize,
+        tensor: (&[usize], DType),
+        (scope, asking): (Option<Arc<Scope>>, Asking),
+        need: impl FnOnce(&State) -> Need,
+    ) -> Result<BlockId> {
         let size = rounded(bytes);
-        let mut state = self.enter();
-        match self.admit(&mut state, size, scope.as_ref(), asking) {
+        match self.admit(state, size, scope.as_ref(), asking) {
             Ok(hole) => {
                 let id = state.promise(size, tensor, scope);
                 state.begin(id, hole);
-                Ok(Block { pool: self.clone(), id: Some(id), claim: None })
+                Ok(id)
             }
             Err(refusal) => {
-                let need = need(&state);
-                Err(self.fail(&mut state, refusal, need))
+                let need = need(state);
+                Err(self.fail(state, refusal, need))
             }
         }
     }

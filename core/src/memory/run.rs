@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::block::{Access, Block, distinct_ids};
 use super::failure::Purpose;
 use super::heap::BlockId;
@@ -13,11 +11,18 @@ use super::relief::Ladder;
 use super::request::Asking;
 use super::state::{Contents, State};
 use super::sync::MutexGuard;
-use crate::Result;
 use crate::device::{AnyBuffer, DeviceError, Span};
+use crate::list::List;
+use crate::{DType, Result};
 
 pub(crate) type Spans<'a> = &'a [Span<'a, AnyBuffer>];
-type SpanList<'a> = SmallVec<[Span<'a, AnyBuffer>; 6]>;
+
+/// Why a call cannot have its spans yet.
+enum Obstacle {
+    /// A block is not on the device, or a deferred step must use it first.
+    Absent,
+    Foreign,
+}
 
 /// The blocks of one call to the device, and then its scratch.
 #[derive(Clone, Copy)]
@@ -27,10 +32,20 @@ pub(super) struct Uses<'a> {
 }
 
 impl<'a> Uses<'a> {
+    #[inline]
+    fn len(self) -> usize {
+        self.blocks.len() + usize::from(self.scratch.is_some())
+    }
+
     /// Scratch counts as read, because nothing that is written to it has to be kept.
     #[inline]
+    fn get(self, index: usize) -> (&'a Block, Access) {
+        let scratch = || (self.scratch.expect("it follows the blocks"), Access::Read);
+        self.blocks.get(index).copied().unwrap_or_else(scratch)
+    }
+
     fn iter(self) -> impl Iterator<Item = (&'a Block, Access)> {
-        self.blocks.iter().copied().chain(self.scratch.map(|scratch| (scratch, Access::Read)))
+        (0..self.len()).map(move |index| self.get(index))
     }
 
     fn ids(self) -> Vec<BlockId> {
@@ -61,6 +76,28 @@ impl Pool {
         self.run_on(Uses { blocks, scratch }, call)
     }
 
+    /// As [`run`](Self::run) on so many blocks that it reads, and then on an empty one of this pool that
+    /// it writes. That first gets the memory of a tensor, under the lock that pins them all.
+    #[inline(always)]
+    pub(crate) fn run_into<'a, T>(
+        self: &Arc<Self>,
+        (count, read): (usize, impl Fn(usize) -> &'a Block),
+        (written, shape, dtype): (&mut Block, &[usize], DType),
+        scratch: usize,
+        call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
+    ) -> Result<T> {
+        let (state, mut list) = (self.alloc_into(written, shape, dtype)?, List::<_>::new());
+        let blocks = list.fill(count + 1, |at| match at < count {
+            true => (read(at), Access::Read),
+            false => (&*written, Access::Write),
+        });
+        if scratch > 0 {
+            drop(state);
+            return self.run(blocks, scratch, call);
+        }
+        self.run_from(state, Uses { blocks, scratch: None }, call)
+    }
+
     /// As [`run`](Self::run), with scratch that the caller has.
     pub(crate) fn run_in<T>(
         &self,
@@ -89,14 +126,33 @@ impl Pool {
     pub(super) fn run_on<T>(
         &self,
         uses: Uses<'_>,
+        call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
+    ) -> Result<T> {
+        self.run_from(self.enter(), uses, call)
+    }
+
+    /// `state` comes from [`Pool::enter`].
+    #[inline(always)]
+    fn run_from<'a, T>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        uses: Uses<'_>,
         mut call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
     ) -> Result<T> {
         let mut ladder = None;
         loop {
-            let mut spans = SpanList::new();
-            let pin = self.pin(uses, &mut spans)?;
+            let mut list = List::new();
+            let spans = loop {
+                match self.resolve(&mut state, uses, &mut list) {
+                    Ok(spans) => break spans,
+                    Err(obstacle) => state = self.overcome(obstacle, state, uses)?,
+                }
+            };
+            state.clock += 1;
+            let pin = Pin::new(self, &mut state);
+            drop(state);
             // The spans cannot outlive the pin, because `call` is generic over their lifetime.
-            let outcome = call(&spans);
+            let outcome = call(spans);
             drop(pin);
             match outcome {
                 Ok(value) => return Ok(value),
@@ -104,70 +160,60 @@ impl Pool {
                     self.recover(fault, ladder.get_or_insert_with(Ladder::for_driver), uses)?;
                 }
             }
+            state = self.enter();
         }
     }
 
-    /// Brings the blocks onto the device and lists their spans, which are valid while the pin lives.
-    #[inline]
-    fn pin<'a>(&'a self, uses: Uses<'_>, spans: &mut SpanList<'a>) -> Result<Pin<'a>> {
-        let mut guard = self.enter();
-        loop {
-            match self.resolve(&mut guard, uses, spans) {
-                Ok(true) => break,
-                Ok(false) if uses.iter().any(|(block, access)| guard.must_wait(block, access)) => {
-                    drop(guard);
-                    uses.iter().try_for_each(|(block, access)| block.pool.settle(block, access))?;
-                    guard = self.enter();
-                }
-                Ok(false) => self.fetch(&mut guard, uses)?,
-                Err(fault) => return Err(guard.device_error(fault)),
-            }
-            spans.clear();
-        }
-        guard.clock += 1;
-        Ok(Pin::new(self, &mut guard))
-    }
-
-    /// Lists the blocks' spans and notes their use. Stops at a block that is not on the device, or that
-    /// a deferred step must use first.
-    #[inline]
-    fn resolve(
-        &self,
+    /// Lists the blocks' spans and notes their use.
+    #[inline(always)]
+    fn resolve<'a, 'l>(
+        &'a self,
         state: &mut State,
         uses: Uses<'_>,
-        spans: &mut SpanList<'_>,
-    ) -> Result<bool, DeviceError> {
-        for (block, access) in uses.iter() {
-            let Some(id) = block.id.filter(|_| std::ptr::eq(&*block.pool, self)) else {
-                return Err(DeviceError::ForeignBuffer);
-            };
-            let record = &mut state.records[id];
-            let Some(place) = record.place.filter(|_| !record.waits(block, access)) else {
-                return Ok(false);
-            };
-            record.history.record_use(state.clock);
+        list: &'l mut List<Span<'a, AnyBuffer>>,
+    ) -> Result<&'l mut [Span<'a, AnyBuffer>], Obstacle> {
+        let (records, segments, now) = (&mut state.records[..], &state.heap.segments, state.clock);
+        list.try_fill(uses.len(), |index| {
+            let (block, access) = uses.get(index);
+            let id = block.id.filter(|_| std::ptr::eq(&*block.pool, self));
+            let record = &mut records[id.ok_or(Obstacle::Foreign)?];
+            let place = record.place.filter(|_| !record.waits(block, access));
+            let place = place.ok_or(Obstacle::Absent)?;
+            record.history.record_use(now);
             if access == Access::Write {
                 record.contents = Contents::Changed;
             }
-            let buffer = Arc::as_ptr(&state.heap.segments[place.segment].buffer);
+            let buffer = Arc::as_ptr(&segments[place.segment].buffer);
             // SAFETY: the span is used only under the pin that is taken before the lock is let go.
             // A segment is freed when it is empty, which the borrowed block rules out, or by a move,
             // which waits for every pin.
-            let span = Span::checked(unsafe { &*buffer }, place.offset, record.size);
-            let Some(span) = span else { return Err(DeviceError::ForeignBuffer) };
-            spans.push(span);
-        }
-        Ok(true)
+            Span::checked(unsafe { &*buffer }, place.offset, record.size).ok_or(Obstacle::Foreign)
+        })
     }
 
+    /// Runs the deferred work that must come first, or else brings the blocks onto the device.
     #[cold]
-    fn fetch(&self, state: &mut MutexGuard<'_, State>, uses: Uses<'_>) -> Result<()> {
+    fn overcome<'a>(
+        &'a self,
+        obstacle: Obstacle,
+        mut state: MutexGuard<'a, State>,
+        uses: Uses<'_>,
+    ) -> Result<MutexGuard<'a, State>> {
+        if let Obstacle::Foreign = obstacle {
+            return Err(state.device_error(DeviceError::ForeignBuffer));
+        }
+        if uses.iter().any(|(block, access)| state.must_wait(block, access)) {
+            drop(state);
+            uses.iter().try_for_each(|(block, access)| block.pool.settle(block, access))?;
+            return Ok(self.enter());
+        }
         let ids = uses.ids();
-        let outcome = Stopped::new(self, state).fetch(&ids);
+        let outcome = Stopped::new(self, &mut state).fetch(&ids);
         outcome.map_err(|refusal| {
-            let need = Need::operation(Purpose::Operands, state.size_of(&ids), state, uses.blocks);
-            self.fail(state, refusal, need)
-        })
+            let need = Need::operation(Purpose::Operands, state.size_of(&ids), &state, uses.blocks);
+            self.fail(&mut state, refusal, need)
+        })?;
+        Ok(state)
     }
 
     /// Returns if the call that gave `fault` is worth making again.

@@ -5,7 +5,6 @@
 
 use std::sync::{Arc, Weak};
 
-use slab::Slab;
 use smallvec::SmallVec;
 
 use super::heap::{self, BlockId, Heap, Hole, Place, SegmentId};
@@ -80,7 +79,10 @@ impl Record {
 pub(super) struct State {
     pub device: AnyDevice,
     pub heap: Heap,
-    pub records: Slab<Record>,
+    /// Those of blocks that have gone stay, as lost, until they are overwritten.
+    pub records: Vec<Record>,
+    /// Their ids. It has room for all, so freeing a block allocates nothing.
+    vacant: Vec<BlockId>,
     pub spiller: Spiller,
     /// The fields that the heap does not know. [`State::stats`] adds the rest.
     pub tally: Stats,
@@ -99,7 +101,7 @@ pub(super) struct State {
     pub peak: Option<Box<Peak>>,
     /// Counts launches and transfers.
     pub clock: u64,
-    /// The launches and transfers that are running. No block moves while there are any.
+    /// Counts the pins that were taken, as the pool counts those that have gone.
     pub pins: usize,
     /// Whether a thread has stopped the others from pinning and allocating.
     pub stopped: bool,
@@ -121,7 +123,8 @@ impl State {
             peak: device.info().dry.then(Box::default),
             device,
             heap: Heap::new(),
-            records: Slab::new(),
+            records: Vec::new(),
+            vacant: Vec::new(),
             spiller: Spiller::default(),
             tally: Stats { limit: default_limit, ..Stats::default() },
             default_limit,
@@ -161,23 +164,37 @@ impl State {
         scope: Option<Arc<Scope>>,
     ) -> BlockId {
         self.serials += 1;
-        self.records.insert(Record {
-            size,
+        let id = self.vacant.pop().unwrap_or_else(|| self.add_record());
+        // A vacant record has no place, slot or claim. Field by field, it is not built aside and copied.
+        let record = &mut self.records[id];
+        (record.size, record.shape, record.dtype) = (size, copy_of(shape), dtype);
+        (record.contents, record.history) = (Contents::Promised, History::new(self.clock));
+        (record.serial, record.site, record.scope) = (self.serials, CallSite::current(), scope);
+        (record.tape_holds, record.reservations, record.owned) = (0, 0, true);
+        id
+    }
+
+    #[cold]
+    fn add_record(&mut self) -> BlockId {
+        self.records.push(Record {
+            size: 0,
             place: None,
-            contents: Contents::Promised,
+            contents: Contents::Lost,
             slot: None,
-            history: History::new(self.clock),
-            serial: self.serials,
+            history: History::new(0),
+            serial: 0,
             tape_holds: 0,
             reservations: 0,
-            owned: true,
+            owned: false,
             claims: 0,
             to_be_written: false,
             site: CallSite::current(),
-            scope,
-            shape: copy_of(shape),
-            dtype,
-        })
+            scope: None,
+            shape: SmallVec::new(),
+            dtype: DType::U8,
+        });
+        self.vacant.reserve(self.records.len());
+        self.records.len() - 1
     }
 
     /// Starts the life of a promised block, in the hole if there is one.
@@ -199,11 +216,12 @@ impl State {
     #[inline]
     pub fn remove(&mut self, id: BlockId) {
         self.end(id);
-        self.records.remove(id);
+        self.records[id].scope = None;
+        self.vacant.push(id);
     }
 
     /// Ends a block's life, if it has begun.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, id: BlockId) {
         if self.records[id].is_live() {
             self.displace(id);
@@ -219,7 +237,7 @@ impl State {
     }
 
     /// Takes a block's place on the device away, if it has one.
-    #[inline]
+    #[inline(always)]
     pub fn displace(&mut self, id: BlockId) {
         let record = &mut self.records[id];
         if let Some(place) = record.place.take()
@@ -319,12 +337,19 @@ impl State {
     }
 
     /// Reports something that happened to a block.
-    #[inline]
+    #[inline(always)]
     pub fn log_block(&mut self, event: Event, id: BlockId) {
         // Every operation allocates and frees, which is too often for a log.
         if !matches!(event, Event::Alloc | Event::Free) {
             self.trace(event, self.records[id].size);
         }
+        if self.peak.is_some() || self.timeline.is_some() {
+            self.note_block(event, id);
+        }
+    }
+
+    #[cold]
+    fn note_block(&mut self, event: Event, id: BlockId) {
         if let Some(peak) = &mut self.peak {
             peak.note(event, &self.records[id]);
         }

@@ -18,7 +18,7 @@ const SLOTS: usize = 128;
 const ARITY: usize = 3;
 
 /// All that a kernel depends on.
-#[derive(Hash)]
+#[derive(Clone, Copy)]
 struct Call {
     function: usize,
     /// A 1, then two bits for each operand, which say what its word is.
@@ -28,6 +28,12 @@ struct Call {
 }
 
 impl Call {
+    #[inline]
+    fn slot(&self) -> usize {
+        let [a, b, c] = self.words;
+        FxBuildHasher.hash_one((self.function, self.kinds, a, b, c)) as usize % SLOTS
+    }
+
     /// A word at a time: a vector's load would wait for the stores that have just made one of them.
     #[inline]
     fn is(&self, other: &Self) -> bool {
@@ -44,18 +50,20 @@ thread_local! {
         const { RefCell::new([const { None }; SLOTS]) };
 }
 
-/// Applies `function`, which captures nothing and lies at `address`.
-pub(super) fn apply(
-    values: Values<'_, '_>,
+/// Applies `function`, which captures nothing and lies at `address`. Inlined, it knows which operands
+/// are tensors.
+#[inline(always)]
+pub(super) fn apply<const N: usize>(
+    values: &[ValueRef<'_, AnyDevice>; N],
     address: usize,
     function: &dyn Fn(&[Expr]) -> Expr,
 ) -> Result<Tensor> {
     let first = values.iter().find_map(as_tensor).expect("one operand is a tensor");
     let mut call = Call { function: address, kinds: 1, words: [0; ARITY] };
-    let (mut tensors, mut count) = ([first; ARITY], 0);
-    for (word, value) in call.words[..values.len()].iter_mut().zip(values) {
+    let (mut tensors, mut count) = ([first; N], 0);
+    for (at, value) in values.iter().enumerate() {
         let kind;
-        (kind, *word) = match *value {
+        (kind, call.words[at]) = match *value {
             ValueRef::Scalar(Scalar::Float(value)) => (1, value.to_bits()),
             ValueRef::Scalar(Scalar::Int(value)) => (2, value.cast_unsigned()),
             ValueRef::Scalar(Scalar::Bool(value)) => (3, value.into()),
@@ -66,18 +74,24 @@ pub(super) fn apply(
         };
         call.kinds = call.kinds << 2 | kind;
     }
+    run(&call, &tensors[..count], &|| trace(values, function))
+}
 
+fn run(call: &Call, tensors: &[&Tensor], trace: &dyn Fn() -> Result<Graph>) -> Result<Tensor> {
     // The cache is gone while the thread's own variables are dropped, which may still compute.
-    let slot = FxBuildHasher.hash_one(&call) as usize % SLOTS;
+    let slot = call.slot();
     let entry = match RECENT.try_with(|recent| recent.borrow()[slot].clone()) {
-        Ok(Some(entry)) if entry.0.is(&call) => entry,
-        _ => {
-            let entry = Rc::new((call, Function::new(trace(values, function)?)?));
-            let _ = RECENT.try_with(|recent| recent.borrow_mut()[slot] = Some(entry.clone()));
-            entry
-        }
+        Ok(Some(entry)) if entry.0.is(call) => entry,
+        _ => remember(call, slot, trace)?,
     };
-    entry.1.result(&tensors[..count])
+    entry.1.result(tensors)
+}
+
+#[cold]
+fn remember(call: &Call, slot: usize, trace: &dyn Fn() -> Result<Graph>) -> Result<Entry> {
+    let entry = Rc::new((*call, Function::new(trace()?)?));
+    let _ = RECENT.try_with(|recent| recent.borrow_mut()[slot] = Some(entry.clone()));
+    Ok(entry)
 }
 
 #[inline]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::elementwise::{fill, run};
+use super::elementwise::{is_one_run, run, run_one};
 use super::launch::Tensors;
 use crate::autodiff::{Gradients, Recorder, Saved};
 use crate::expr::{Compiled, Graph, Stages};
@@ -50,14 +50,19 @@ impl Function {
     #[inline]
     pub fn result(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let mut room = Dims::new();
-        let (shape, cx) = (common_shape(inputs, &mut room)?, inputs[0].context());
+        let alike =
+            inputs.first().filter(|first| is_one_run(inputs, first.shape(), first.context()));
+        let shape = match alike {
+            Some(first) => first.shape(),
+            None => common_shape(inputs, &mut room)?,
+        };
+        let known = (inputs[0].context(), alike.is_some());
         // Left in its `Result`, the tensor is built where it is returned.
-        let mut outcome = Tensor::row_major(shape, self.compiled.program().outputs()[0].1, cx);
-        if let Ok(result) = &mut outcome {
-            fill(&self.compiled, inputs, &[result], cx)?;
-            if let Some(recorder) = Recorder::of(inputs)? {
-                self.record(recorder, inputs, std::slice::from_mut(result))?;
-            }
+        let mut outcome = run_one(&self.compiled, (inputs, shape), known);
+        if let Ok(result) = &mut outcome
+            && let Some(recorder) = Recorder::of(inputs)?
+        {
+            self.record(recorder, inputs, std::slice::from_mut(result))?;
         }
         outcome
     }
@@ -165,7 +170,6 @@ impl Derivative {
 }
 
 /// The shape that tensors of one context broadcast to. It is in `room` unless it is the first's.
-#[inline]
 fn common_shape<'a>(inputs: &[&'a Tensor], room: &'a mut Dims) -> Result<&'a [usize]> {
     let Some(first) = inputs.first() else { return Err(op::invalid("needs at least one input")) };
     let mut is_first = true;

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::erase;
 use crate::device::planning::{Kept, Planning};
-use crate::device::{DeviceError, Launch, Operand, Support};
+use crate::device::{AnyBuffer, DeviceError, Launch, Operand, Span, Support};
 use crate::kernel::Kernel;
 use crate::memory::{Access, Block};
 use crate::{Context, DType, Device, Layout, Result, Tensor, defer, lower, shape};
@@ -82,9 +82,19 @@ pub(crate) fn run(
         Some(prepared) => (prepared.scratch, &prepared.kept),
         None => (scratch_for(cx, &planning)?.unwrap_or(0), &*planning.kept.get_mut()),
     };
-    cx.pool().run(blocks, scratch, |spans| {
-        cx.pool().device().launch(Launch::new(kernel, inputs, outputs, spans, kept.as_ref())?)
-    })
+    cx.pool().run(blocks, scratch, |spans| issue(cx, kernel, [inputs, outputs], spans, kept))
+}
+
+/// Hands a launch to the device.
+#[inline(always)]
+pub(super) fn issue(
+    cx: &Context,
+    kernel: &Kernel,
+    [inputs, outputs]: [&[Operand]; 2],
+    spans: &[Span<'_, AnyBuffer>],
+    kept: &Option<Kept>,
+) -> Result<(), DeviceError> {
+    cx.pool().device().launch(Launch::new(kernel, inputs, outputs, spans, kept.as_ref())?)
 }
 
 fn context_of<'a>(tensors: &[&'a Tensor]) -> Result<&'a Context> {

@@ -193,7 +193,7 @@ impl<D: Device> Tensor<D> {
     }
 
     /// A built-in function, of which at least one operand is a tensor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn map_values<const N: usize>(
         values: [Operand<'_, D>; N],
         function: fn([Expr; N]) -> Expr,

@@ -24,7 +24,9 @@ mod transfer;
 use std::borrow::Borrow;
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::mem::MaybeUninit;
+
+use triomphe::{Arc, UniqueArc};
 
 pub(crate) use self::bounds::Bounds;
 pub use self::dlpack::DlPack;
@@ -54,17 +56,20 @@ pub struct Tensor<D = AnyDevice> {
     _device: PhantomData<fn() -> D>,
 }
 
+/// A few words, since every operation moves its result several times.
 #[derive(Clone)]
 struct Raw {
     storage: Arc<Storage>,
-    layout: Layout,
+    /// Without one, the layout is the storage's.
+    view: Option<Box<Layout>>,
     trace: Option<Trace>,
 }
 
 struct Storage {
     block: Block,
-    cx: Context,
     dtype: DType,
+    /// That of the tensor which it was made for.
+    layout: Layout,
     /// Bounds on integer elements, where they are known without asking the device.
     /// Boxed, to keep every other tensor cheap to make.
     bounds: Option<Box<Bounds>>,
@@ -81,7 +86,7 @@ impl<D> Clone for Tensor<D> {
 impl<D: Device> Tensor<D> {
     /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
-        self.raw.layout.shape()
+        self.layout().shape()
     }
 
     /// The shape as an array, to take apart: `let [batch, len] = ids.dims()?`.
@@ -102,13 +107,13 @@ impl<D: Device> Tensor<D> {
 
     /// The number of axes.
     pub fn rank(&self) -> usize {
-        self.raw.layout.rank()
+        self.layout().rank()
     }
 
     /// The number of elements.
     #[inline]
     pub fn numel(&self) -> usize {
-        self.raw.layout.numel()
+        self.layout().numel()
     }
 
     /// The type of the elements.
@@ -118,12 +123,12 @@ impl<D: Device> Tensor<D> {
 
     /// Where it lives.
     pub fn context(&self) -> &Context<D> {
-        self.raw.storage.cx.retyped()
+        Context::of(self.block().pool())
     }
 
     /// Whether its elements lie in row-major order with no gaps.
     pub fn is_contiguous(&self) -> bool {
-        self.raw.layout.is_contiguous()
+        self.layout().is_contiguous()
     }
 
     /// The same tensor, without the device's type.
@@ -134,7 +139,8 @@ impl<D: Device> Tensor<D> {
     /// The same elements as a constant, through which no gradient flows.
     #[must_use]
     pub fn detach(&self) -> Self {
-        self.view(self.raw.layout)
+        let Raw { storage, view, .. } = &self.raw;
+        Self::of(storage.clone(), view.clone())
     }
 
     /// Whether a running [`grad`](crate::grad) follows it.
@@ -157,16 +163,19 @@ impl<D: Device> Tensor<D> {
 
     /// Other elements of the same storage, not recorded.
     pub(crate) fn view(&self, layout: Layout) -> Self {
-        let raw = Raw { storage: self.raw.storage.clone(), layout, trace: None };
-        Self { raw, _device: PhantomData }
+        Self::of(self.raw.storage.clone(), Some(Box::new(layout)))
+    }
+
+    fn of(storage: Arc<Storage>, view: Option<Box<Layout>>) -> Self {
+        Self { raw: Raw { storage, view, trace: None }, _device: PhantomData }
     }
 
     pub(crate) fn layout(&self) -> &Layout {
-        &self.raw.layout
+        self.raw.view.as_deref().unwrap_or(&self.raw.storage.layout)
     }
 
     pub(crate) fn operand(&self) -> Operand {
-        Operand { dtype: self.dtype(), layout: self.raw.layout }
+        Operand { dtype: self.dtype(), layout: *self.layout() }
     }
 
     pub(crate) fn block(&self) -> &Block {
@@ -224,8 +233,9 @@ impl<D: Device> Tensor<D> {
 
     /// Whether it can be written in place. If so, what was known of its elements is forgotten.
     pub(crate) fn claim(&mut self) -> bool {
+        let repeats = self.layout().repeats();
         match Arc::get_mut(&mut self.raw.storage) {
-            Some(storage) if !self.raw.layout.repeats() => {
+            Some(storage) if !repeats => {
                 (storage.bounds, storage.quantized) = (None, None);
                 true
             }
@@ -263,29 +273,58 @@ impl<D: Device> Tensor<D> {
 impl Tensor {
     /// Storage for an operand whose layout is a permutation of a contiguous one.
     pub(crate) fn allocate(Operand { dtype, layout }: Operand, cx: &Context) -> Result<Self> {
-        let storage = Storage::new(layout.shape(), dtype, cx)?;
-        Ok(Self { raw: Raw { storage, layout, trace: None }, _device: PhantomData })
+        let mut storage = Storage::new(layout.shape(), dtype, cx)?;
+        storage.layout = layout;
+        Ok(Self::of(storage.shareable(), None))
     }
 
     /// As [`empty`](Self::empty), for a shape that is known to be valid.
     #[inline(always)]
     fn row_major(shape: &[usize], dtype: DType, cx: &Context) -> Result<Self> {
-        let storage = Storage::new(shape, dtype, cx)?;
-        let raw = Raw { storage, layout: Layout::point(0), trace: None };
-        let mut tensor = Self { raw, _device: PhantomData };
-        tensor.raw.layout.set_contiguous(shape);
-        Ok(tensor)
+        Ok(Self::row_major_in(Storage::new(shape, dtype, cx)?, shape))
+    }
+
+    #[inline(always)]
+    fn row_major_in(mut storage: UniqueArc<Storage>, shape: &[usize]) -> Self {
+        storage.layout.set_contiguous(shape);
+        Self::of(storage.shareable(), None)
+    }
+
+    /// The block of storage that nothing else shares yet.
+    #[inline]
+    fn block_mut(&mut self) -> &mut Block {
+        &mut Arc::get_mut(&mut self.raw.storage).expect("the storage is new").block
     }
 }
 
 impl Storage {
-    fn new(shape: &[usize], dtype: DType, cx: &Context) -> Result<Arc<Self>> {
+    /// Its layout has no axes yet.
+    fn new(shape: &[usize], dtype: DType, cx: &Context) -> Result<UniqueArc<Self>> {
         cx.check_dtype(dtype)?;
         let block = match defer::is_open(cx.pool()) {
             true => cx.pool().promise(shape, dtype)?,
             false => cx.pool().alloc(shape, dtype)?,
         };
-        Ok(Arc::new(Self { block, cx: cx.clone(), dtype, bounds: None, quantized: None }))
+        Ok(Self::holding(block, dtype))
+    }
+
+    /// Likewise.
+    #[inline(always)]
+    fn holding(block: Block, dtype: DType) -> UniqueArc<Self> {
+        let mut room = UniqueArc::<Self>::new_uninit();
+        let storage = MaybeUninit::as_mut_ptr(&mut room);
+        // SAFETY: each field is written, in place because a copy of the whole would stall.
+        unsafe {
+            (&raw mut (*storage).block).write(block);
+            (&raw mut (*storage).dtype).write(dtype);
+            (&raw mut (*storage).layout).write(Layout::point(0));
+            (&raw mut (*storage).bounds).write(None);
+            (&raw mut (*storage).quantized).write(None);
+            let storage = UniqueArc::assume_init(room);
+            // It fails to compile if there is a field that is not written above.
+            let Self { block: _, dtype: _, layout: _, bounds: _, quantized: _ } = *storage;
+            storage
+        }
     }
 }
 
