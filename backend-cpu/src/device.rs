@@ -139,6 +139,7 @@ impl Cpu {
             Kernel::SoftmaxGrad { log } => Box::new(rows::Softmax::new(log, &of[Y], true)),
             Kernel::Norm(norm) => Box::new(rows::RowNorm::forward(norm, &of[X])),
             Kernel::NormGrad(norm) => Box::new(rows::RowNorm::backward(norm, &of[X])),
+            Kernel::GroupNorm { eps } => Box::new(rows::GroupNorm::new(eps, &of[X])?),
             Kernel::BatchNorm { eps } => Box::new(rows::BatchNorm::new(eps, &of[X], false)),
             Kernel::BatchNormGrad { eps } => Box::new(rows::BatchNorm::new(eps, &of[X], true)),
             Kernel::CrossEntropy { smoothing } => {

@@ -183,7 +183,12 @@ impl<'a> Source<'a> {
     }
 
     /// Fills `to` with a block of that many elements, and at most [`BLOCK`].
-    fn read_block<T: Number>(self, place: (usize, [isize; 2]), shape: [usize; 2], to: &mut [T]) {
+    pub(crate) fn read_block<T: Number>(
+        self,
+        place: (usize, [isize; 2]),
+        shape: [usize; 2],
+        to: &mut [T],
+    ) {
         let ((start, [row_step, step]), [rows, cols]) = (place, shape);
         assert!(to.len() == rows * cols && (1..=BLOCK).contains(&to.len()));
         let one_run = rows == 1 || row_step == cols as isize * step;
@@ -206,7 +211,19 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Packs a block, given by its first element and its strides.
+/// Fills `to` with a block, given by its first element and its strides.
+pub(crate) fn pack<E: Copy>(
+    from: &[E],
+    place: (usize, [isize; 2]),
+    shape: [usize; 2],
+    to: &mut [E],
+) {
+    assert_eq!(to.len(), shape[0] * shape[1]);
+    // SAFETY: it has that room.
+    unsafe { gather(from, place, shape, to.as_mut_ptr()) }
+}
+
+/// As [`pack`].
 ///
 /// # Safety
 /// `to` has room for it, apart from `from`.

@@ -15,10 +15,13 @@ use crate::number::{Number, with_number};
 use crate::operands::{Operands, Shared, Sink, Source};
 use crate::simd::slices::update;
 use crate::simd::vectorized;
+use crate::strided::copy;
 use crate::work::{Arena, Crew, GRAIN, Needs, Routine, dims, piece, pieces};
 
 /// Elements read at once, and the most columns that are scanned together.
 const RUN: usize = 1024;
+/// Short lanes are scanned side by side in multiples of this.
+const ACROSS: usize = 32;
 /// With this many strips, a second pass costs more than it gains.
 const ENOUGH: usize = 8;
 /// The most parts of all strips together.
@@ -94,6 +97,10 @@ impl Scan {
     fn run_stacked<T: Number>(&self, (x, y): (Source<'_>, Sink<'_>), crew: &mut Crew<'_>) {
         let [outer, len, inner] = self.shape;
         let size = len * inner;
+        // Alone, each element of a lane would be widened and narrowed by itself.
+        if inner == 1 && ACROSS * len <= RUN && size_of::<T>() < size_of::<T::Wide>() {
+            return self.run_across::<T>((x, y), crew);
+        }
         crew.split(outer, size, &|outers, _| {
             let ([mut read, mut made], mut totals) = ([[T::ZERO; RUN]; 2], [T::ZERO.widen(); RUN]);
             for outers in pieces(outers, RUN / size) {
@@ -106,6 +113,24 @@ impl Scan {
                 };
                 // SAFETY: each task has its own outer positions.
                 unsafe { y.fill(start, count, &mut made, scan) };
+            }
+        });
+    }
+
+    /// Scans short lanes that each lie together, turned so that a vector has one element of many.
+    fn run_across<T: Number>(&self, (x, y): (Source<'_>, Sink<'_>), crew: &mut Crew<'_>) {
+        let [outer, len, _] = self.shape;
+        crew.split(outer, len, &|lanes, _| {
+            let ([mut read, mut made], mut totals) = ([[T::ZERO; RUN]; 2], [T::ZERO.widen(); RUN]);
+            for lanes in pieces(lanes, RUN / len / ACROSS * ACROSS) {
+                let (start, count) = (lanes.start * len, lanes.len());
+                let (read, made) = (&mut read[..len * count], &mut made[..len * count]);
+                x.read_block((start, [1, len as isize]), [len, count], read);
+                totals[..count].fill(self.identity());
+                self.advance(&mut totals[..count], read, made);
+                let turn = |to: &mut [T]| copy((made, [1, count]), (to, [len, 1]), [count, len]);
+                // SAFETY: each task has its own lanes.
+                unsafe { y.fill(start, len * count, read, turn) };
             }
         });
     }

@@ -17,10 +17,13 @@ use crate::convert::each;
 use crate::number::Number;
 use crate::operands::{Operands, Shared};
 use crate::simd::slices::update;
+use crate::simd::vectorized;
 use crate::work::{Arena, Crew, Needs, Routine, dims, piece, pieces};
 
 /// Entries that are dealt at once.
 const RUN: usize = 256;
+/// Up to this many entries of 64 bits are placed by their ranks.
+const FEW: usize = 48;
 /// The simple steps that sorting takes for each element.
 const STEPS: usize = 16;
 /// The entries that a bucket should have at least, and how many of them are sampled.
@@ -157,8 +160,31 @@ type Visit<'a, K> = &'a dyn Fn(&[K], &mut [u32], &mut [u32]);
 /// Sorts entries, and gives their positions.
 #[inline(never)]
 fn finish<K: Entry>(entries: &mut [K], order: &mut [u32]) {
+    if size_of_val(entries) <= 8 * FEW {
+        return place_by_rank(entries, order);
+    }
     entries.sort_unstable();
     each(order, entries, |entry| entry.into() as u32);
+}
+
+/// Puts each of a few positions after as many as there are smaller entries. That takes more comparisons
+/// than a sort, but in vectors and with no branch to mispredict.
+#[inline]
+fn place_by_rank<K: Entry>(entries: &[K], order: &mut [u32]) {
+    const LANES: usize = 8;
+    vectorized!(|_| for first in (0..entries.len()).step_by(LANES) {
+        let own: [K; LANES] =
+            std::array::from_fn(|at| entries[(first + at).min(entries.len() - 1)]);
+        let mut ranks = [0u64; LANES];
+        for other in entries {
+            for at in 0..LANES {
+                ranks[at] += u64::from(*other < own[at]);
+            }
+        }
+        for (rank, entry) in ranks.into_iter().zip(own) {
+            order[rank as usize] = entry.into() as u32;
+        }
+    })
 }
 
 /// The largest entry of each bucket, but for the last, which has no bound.

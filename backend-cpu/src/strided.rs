@@ -9,6 +9,9 @@ use crate::simd::vectorized;
 /// Beyond so many bytes, the time to start a row no longer counts.
 const LONG: usize = 4096;
 
+/// The rows that are copied one by one before they are doubled.
+const FIRST_ROWS: usize = 16;
+
 /// Copies a block of `[rows, cols]` elements. Each side is its first element and its two strides.
 ///
 /// # Safety
@@ -22,11 +25,22 @@ pub(crate) unsafe fn copy_block<E: Copy>(
     // SAFETY: the caller's promise.
     unsafe {
         match (from.1, to.1) {
-            ([step, 1], [1, to_step]) if rows.min(cols) > 1 => {
+            ([step, 1], [1, to_step]) if rows.min(cols) > 1 && step != 0 => {
                 transpose((from.0, step), (to.0, to_step), [rows, cols]);
             }
-            ([1, step], [to_step, 1]) if rows.min(cols) > 1 => {
+            ([1, step], [to_step, 1]) if rows.min(cols) > 1 && (step != 0 || cols < 4) => {
                 transpose((from.0, step), (to.0, to_step), [cols, rows]);
+            }
+            // One short row over and over is quicker to copy from its own copies.
+            ([0, _], [to_step, 1])
+                if to_step == cols as isize && rows > 2 * FIRST_ROWS && cols < 64 =>
+            {
+                copy_rows(from, to, [FIRST_ROWS, cols]);
+                let mut done = FIRST_ROWS * cols;
+                while done < rows * cols {
+                    copy_nonoverlapping(to.0, to.0.add(done), done.min(rows * cols - done));
+                    done *= 2;
+                }
             }
             _ => copy_rows(from, to, [rows, cols]),
         }
@@ -59,6 +73,12 @@ unsafe fn transpose_most<E>(
     to: (*mut E, isize),
     [rows, cols]: [usize; 2],
 ) -> [usize; 2] {
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<E>() > 1 && matches!(crate::simd::Level::get(), crate::simd::Level::Avx512(_)) {
+        // SAFETY: the caller's promise, and the level's.
+        unsafe { crate::simd::x86::transpose_wide(from, to, [rows, cols]) };
+        return [rows, 0];
+    }
     #[cfg(target_arch = "x86_64")]
     if !matches!(crate::simd::Level::get(), crate::simd::Level::Scalar) {
         let side = 16 / size_of::<E>();
@@ -171,6 +191,36 @@ unsafe fn copy_row<E: Copy>(from: (*const E, isize), to: (*mut E, isize), len: u
     for i in 0..len as isize {
         // SAFETY: `copy_block` passes one of its rows.
         unsafe { to.0.offset(i * to.1).write(*from.0.offset(i * from.1)) };
+    }
+}
+
+/// Fills each row of `to`, which has `cols` elements, with the start of the slice that `line` gives for it.
+#[inline(always)]
+pub(crate) fn copy_slices<'a, E: Copy + 'a>(
+    to: &mut [E],
+    cols: usize,
+    line: impl Fn(usize) -> &'a [E],
+) {
+    macro_rules! in_pieces {
+        ($bytes:literal) => {{
+            // As in `copy_pieces`.
+            let len = $bytes / size_of::<E>();
+            for (row, to) in to.chunks_exact_mut(cols).enumerate() {
+                let from = &line(row)[..cols];
+                to[..len].copy_from_slice(&from[..len]);
+                to[cols - len..][..len].copy_from_slice(&from[cols - len..][..len]);
+            }
+        }};
+    }
+    match cols * size_of::<E>() {
+        8..16 => in_pieces!(8),
+        16..32 => in_pieces!(16),
+        32..64 => in_pieces!(32),
+        64..128 => in_pieces!(64),
+        _ => {
+            let rows = to.chunks_exact_mut(cols).enumerate();
+            rows.for_each(|(row, to)| to.copy_from_slice(&line(row)[..cols]));
+        }
     }
 }
 

@@ -132,7 +132,27 @@ impl<'a> Crew<'a> {
     ) {
         // Few and long ranges suit the prefetcher; several for each thread even out delays.
         let len = (GRAIN / steps.max(1)).max(count.div_ceil(16 * self.needs.seats)).max(1);
-        self.run(count.div_ceil(len), &|task, arena| work(piece(task, len, count), arena));
+        let tasks = match count.div_ceil(len) {
+            few @ ..2 => few,
+            tasks => tasks.next_multiple_of(self.needs.seats.min(tasks)).min(count),
+        };
+        self.run(tasks, &|task, arena| work(part(task, tasks, count), arena));
+    }
+}
+
+/// Visits some of `count` tasks, each with the one after it. That is so even for the last of them, since
+/// a thread tends to be given the following range too.
+#[inline]
+pub(crate) fn with_next<T>(
+    tasks: std::ops::Range<usize>,
+    count: usize,
+    task: impl Fn(usize) -> T,
+    mut visit: impl FnMut(T, Option<&T>),
+) {
+    let mut all = (tasks.start..count).map(task).peekable();
+    for _ in tasks {
+        let Some(task) = all.next() else { return };
+        visit(task, all.peek());
     }
 }
 
@@ -150,6 +170,17 @@ pub(crate) fn pieces(
 ) -> impl Iterator<Item = std::ops::Range<usize>> {
     let end = range.end;
     range.step_by(len).map(move |start| start..end.min(start + len))
+}
+
+/// The `index`-th of `count` parts of `0..total`, whose lengths differ by at most one.
+pub(crate) fn part(index: usize, count: usize, total: usize) -> std::ops::Range<usize> {
+    let edge = |index: usize| total / count * index + index.min(total % count);
+    edge(index)..edge(index + 1)
+}
+
+/// The length of the fewest even pieces of `total` that are no longer than `most`, or than 1.
+pub(crate) fn even(total: usize, most: usize) -> usize {
+    total.div_ceil(total.div_ceil(most.max(1)))
 }
 
 /// An operand's shape, whose rank its kernel fixes.

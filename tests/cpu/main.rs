@@ -14,6 +14,8 @@ mod cpu_kernels;
 mod cpu_products;
 #[path = "../tests/devices/cpu_streams.rs"]
 mod cpu_streams;
+#[path = "../tests/devices/cpu_views.rs"]
+mod cpu_views;
 #[path = "../tests/devices/cpu_windows.rs"]
 mod cpu_windows;
 
@@ -78,6 +80,7 @@ fn main() -> Result<()> {
         cpu_kernels::tests(),
         cpu_products::tests(),
         cpu_streams::tests(),
+        cpu_views::tests(),
         cpu_windows::tests(),
         own,
     ];

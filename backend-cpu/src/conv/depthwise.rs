@@ -10,12 +10,12 @@ use ebbtide_core::internal::Role;
 
 use super::output::{Output, Sums};
 use super::transpose::{interleave, transpose};
-use super::{Geometry, Method, Pass, view};
+use super::{Geometry, Method, Pass, planar, view};
 use crate::number::Real;
 use crate::operands::{Operands, Source};
 use crate::simd::{F32s, Isa, Upcoming, Vector, vectorized};
 use crate::sliding::{Band, Bands, Planes, Sliding, VECTOR, memory, odd};
-use crate::work::{Arena, Crew, GRAIN, Needs, piece};
+use crate::work::{Arena, Crew, GRAIN, Needs, piece, with_next};
 
 /// Pixels of a row that are summed in registers together.
 const WAYS: usize = 8;
@@ -34,7 +34,7 @@ struct Depthwise {
 /// `None` where it does not apply, or too many lanes would be idle.
 pub(super) fn new(geometry: Geometry, pass: Pass) -> Option<Box<dyn Method>> {
     let Geometry { dtype, mut sliding, images, groups, inputs, outputs } = geometry;
-    if [inputs, outputs] != [1; 2] || 2 * groups < VECTOR || dtype.compute() != DType::F32 {
+    if [inputs, outputs] != [1; 2] || dtype.compute() != DType::F32 {
         return None;
     }
     match pass {
@@ -51,6 +51,10 @@ pub(super) fn new(geometry: Geometry, pass: Pass) -> Option<Box<dyn Method>> {
             };
         }
         Pass::InputGrad | Pass::WeightGrad => return None,
+    }
+    let planar = planar::new(geometry, pass, sliding);
+    if planar.is_some() || 2 * groups < VECTOR {
+        return planar;
     }
     let ([rows, cols], most) = (sliding.output, PIXELS / sliding.stride[0] / sliding.stride[1]);
     let bands = Bands::new([images, rows, cols], [usize::MAX, cols], most, WAYS);
@@ -217,10 +221,14 @@ impl Method for Depthwise {
         let all = (source, operands.input(Role::Weight), &Output::new(self.pass, planes, operands));
         crew.split(self.tasks(), GRAIN, &|tasks, mut arena| {
             let mut buffers = arena.take(self.lens());
-            let mut tasks = tasks.map(|index| self.task(index)).peekable();
-            while let Some(task) = tasks.next() {
-                self.compute(all, task, tasks.peek(), &mut buffers);
-            }
+            with_next(
+                tasks,
+                self.tasks(),
+                |index| self.task(index),
+                |task, next| {
+                    self.compute(all, task, next, &mut buffers);
+                },
+            );
         });
         true
     }

@@ -3,7 +3,8 @@
 //! | Method | Used for |
 //! |---|---|
 //! | [`winograd`] | 3x3 windows of stride 1, where there are enough channels and pixels to gain by it |
-//! | [`depthwise`] | one channel in each of many groups, but for the weight's and strided gradients |
+//! | [`planar`] | one channel in each group, over wide `f32` planes at a stride of 1 |
+//! | [`depthwise`] | one channel in each of many groups otherwise, but for the weight's and strided gradients |
 //! | [`direct`] | the rest, with each tap read in place from a shifted copy of a few rows |
 //!
 //! Each widens halves as it copies a task's share of them.
@@ -12,6 +13,7 @@ mod depthwise;
 mod direct;
 mod output;
 mod pairing;
+mod planar;
 mod tile;
 mod transpose;
 mod winograd;

@@ -1,5 +1,4 @@
-//! Transposes between planes and vectors of channels. Their blocks are small and of any shape, which
-//! AVX-512's masks suit.
+//! Transposes between planes and vectors of channels.
 
 use std::ops::Range;
 
@@ -32,67 +31,5 @@ pub(super) fn transpose(
     (to, to_stride): (&mut [f32], usize),
     shape: [usize; 2],
 ) {
-    #[cfg(target_arch = "x86_64")]
-    if matches!(crate::simd::Level::get(), crate::simd::Level::Avx512(..)) {
-        use crate::strided::span;
-        assert!(
-            span(shape, [from_stride, 1]) <= from.len() && span(shape, [1, to_stride]) <= to.len()
-        );
-        // SAFETY: the level vouches for the instructions, and both blocks were just checked.
-        return unsafe {
-            masked((from.as_ptr(), from_stride), (to.as_mut_ptr(), to_stride), shape)
-        };
-    }
     copy((from, [from_stride, 1]), (to, [1, to_stride]), shape);
-}
-
-/// # Safety
-/// AVX-512 is present, and the two blocks are valid and disjoint.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f")]
-unsafe fn masked(
-    (from, from_stride): (*const f32, usize),
-    (to, to_stride): (*mut f32, usize),
-    [rows, cols]: [usize; 2],
-) {
-    use std::arch::x86_64::*;
-
-    /// Pairs each vector with the one that is `$apart` after it.
-    macro_rules! mix {
-        ($all:ident, $apart:literal, $low:expr, $high:expr) => {
-            for pair in 0..8usize {
-                let at = pair + pair / $apart * $apart;
-                let (a, b) = ($all[at], $all[at + $apart]);
-                ($all[at], $all[at + $apart]) = ($low(a, b), $high(a, b));
-            }
-        };
-    }
-    let first = |len: usize| ((1u32 << len) - 1) as __mmask16;
-    for row in (0..rows).step_by(16) {
-        for col in (0..cols).step_by(16) {
-            let (height, width) = (16.min(rows - row), 16.min(cols - col));
-            let (mut all, mut line) =
-                ([_mm512_setzero_ps(); 16], from.wrapping_add(row * from_stride + col));
-            for (i, vector) in all.iter_mut().enumerate() {
-                // SAFETY: the mask keeps to the block's columns, and missing rows repeat the last.
-                *vector = unsafe { _mm512_maskz_loadu_ps(first(width), line) };
-                line = line.wrapping_add(if i + 1 < height { from_stride } else { 0 });
-            }
-            mix!(all, 2, _mm512_unpacklo_ps, _mm512_unpackhi_ps);
-            mix!(all, 1, _mm512_unpacklo_ps, _mm512_unpackhi_ps);
-            mix!(all, 4, _mm512_shuffle_f32x4::<0x88>, _mm512_shuffle_f32x4::<0xDD>);
-            mix!(all, 8, _mm512_shuffle_f32x4::<0x88>, _mm512_shuffle_f32x4::<0xDD>);
-            let to = to.wrapping_add(col * to_stride + row);
-            macro_rules! store {
-                ($($i:literal)*) => {$(
-                    let i: usize = $i;
-                    if i < width {
-                        // SAFETY: the row is inside the block, and the mask keeps to its columns.
-                        unsafe { _mm512_mask_storeu_ps(to.add(i * to_stride), first(height), all[i]) };
-                    }
-                )*};
-            }
-            store!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
-        }
-    }
 }

@@ -260,6 +260,10 @@ impl<W: Word> Tiles<'_, W> {
                     let mut right = [zero; N];
                     for (j, right) in right.iter_mut().enumerate() {
                         *right = Vector::load(simd, b.add(j * lanes).cast::<W::Sum>());
+                        // The widest tile takes its panel from L2 faster than the processor foresees.
+                        if N == 4 {
+                            prefetch(b.wrapping_add(j * lanes + 8 * WIDEST));
+                        }
                     }
                     for i in 0..M {
                         let word = a[i].add(at).cast::<W::Sum>().read_unaligned();

@@ -5,22 +5,19 @@
 use std::slice;
 
 use bytemuck::cast_slice_mut;
+use ebbtide_core::DType;
 use ebbtide_core::internal::Named;
 use ebbtide_core::kernel::Map;
-use ebbtide_core::{DType, MAX_RANK};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Storage;
-use super::machine::{Machine, STORAGE};
+use super::machine::{Machine, STORAGE, Values};
 use super::plan::{Action, STAGING, Varies};
 use super::tile::Tile;
 use crate::convert;
 use crate::number::Number;
 use crate::operands::{Bound, Operands};
 use crate::strided::coordinates;
-
-/// The address of each node's values.
-type Values = SmallVec<[*const u8; 64]>;
 
 pub(crate) struct Inlined<'a> {
     machine: &'a Machine<'a>,
@@ -46,17 +43,10 @@ impl Inlined<'_> {
         // An output that is also an input is never computed into, and nothing here stores it.
         let (signature, outputs) = (operands.0.signature, &inputs[..1]);
         let operands = Operands(Named { signature, inputs: &inputs, outputs });
-        let (machine, mut storage) = (&Machine::new(map, &operands), Storage::<STORAGE>::new());
-        let tile =
-            Tile { machine, storage: storage.start(), origin: [0; MAX_RANK], shape: machine.tile };
-        let mut fixed: Values = smallvec![std::ptr::null(); machine.steps.len()];
-        for (id, step) in
-            machine.steps.iter().enumerate().filter(|(_, step)| step.varies == Varies::Never)
-        {
-            // SAFETY: the first tile lies inside the shape, and a fixed value's operands are fixed.
-            // The given input is contiguous, so it is not one of them.
-            fixed[id] = unsafe { tile.evaluate(step, &fixed) };
-        }
+        let machine = &Machine::new(map, &operands, usize::from(given.is_some()));
+        let mut storage = Storage::<STORAGE>::new();
+        // SAFETY: it is such storage. The given input is contiguous, so it is not one of these values.
+        let fixed = unsafe { machine.first_values(storage.start(), Varies::Never) };
         work(&Inlined { machine, fixed, is_given: given.is_some() });
     }
 
@@ -69,7 +59,7 @@ impl Inlined<'_> {
 
     #[inline(never)]
     fn compute_bytes(&self, mut start: usize, mut stretch: &mut [u8], size: usize) {
-        let machine @ Machine { map, shape, steps, .. } = self.machine;
+        let machine @ Machine { map, shape, plan, .. } = self.machine;
         assert!(start + stretch.len() / size <= shape.iter().product());
         let (mut storage, mut values) =
             (Storage::<STORAGE>::new(), Values::from_slice(&self.fixed));
@@ -80,18 +70,16 @@ impl Inlined<'_> {
             let origin = coordinates(shape, start);
             let tile =
                 Tile { machine, storage, origin, shape: self.reach(&origin, stretch.len() / size) };
-            let (len, staging) = (tile.shape[0] * tile.shape[1], tile.slot(STAGING));
+            let (len, staging) = (tile.shape[1] * tile.shape[2], tile.slot(STAGING));
             let part = stretch.split_off_mut(..len * size).expect("the tile is within the stretch");
             // SAFETY: the tile lies inside the shape and fits a slot, fixed values are the same in all
             // of its places, and each step follows its operands. `part` holds the tile as `dtype` is
             // read, and no step writes it.
             unsafe {
-                for (id, step) in
-                    steps.iter().enumerate().filter(|(_, step)| step.varies != Varies::Never)
-                {
-                    values[id] = match step.action {
+                for step in plan.steps.iter().filter(|step| step.varies != Varies::Never) {
+                    values[step.node] = match step.action {
                         Action::Load(0, _) if self.is_given => part.as_ptr(),
-                        _ => tile.evaluate(step, &values),
+                        _ => tile.evaluate(step, &values, &mut []),
                     };
                 }
                 reload(dtype, values[usize::from(result)], staging, part);
@@ -101,12 +89,16 @@ impl Inlined<'_> {
     }
 
     /// The largest tile at `origin` with at most `left` elements, which follow one another.
-    fn reach(&self, origin: &[usize], left: usize) -> [usize; 2] {
-        let Machine { shape, row_axis, .. } = *self.machine;
+    fn reach(&self, origin: &[usize], left: usize) -> [usize; 3] {
+        let shape = self.machine.shape;
         let (last, most) = (shape.len() - 1, left.min(self.machine.tile_len()));
         let cols = most.min(shape[last] - origin[last]);
-        let is_stacked = cols == shape[last] && row_axis + 1 == last;
-        [if is_stacked { (most / cols).min(shape[row_axis] - origin[row_axis]) } else { 1 }, cols]
+        let is_stacked = cols == shape[last] && last > 0;
+        [
+            1,
+            if is_stacked { (most / cols).min(shape[last - 1] - origin[last - 1]) } else { 1 },
+            cols,
+        ]
     }
 }
 

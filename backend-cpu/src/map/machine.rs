@@ -1,8 +1,5 @@
-//! How a map is cut into tiles, and walks over them.
-//!
-//! A tile is a block of the last axis and one other. Short rows are so taken several at a time, and
-//! a transposed operand is read in whole cache lines. While one tile is computed and stored, the
-//! next is asked for, so that memory is never idle.
+//! Walks over the tiles of a map. While one is computed and stored, the next is asked for, so that
+//! memory is never idle.
 
 use std::ops::Range;
 
@@ -11,8 +8,10 @@ use ebbtide_core::kernel::Map;
 use smallvec::{SmallVec, smallvec};
 
 use super::Storage;
-use super::plan::{Action, Steps, Varies, plan};
+use super::chain::TOGETHER;
+use super::plan::{Action, Plan, Varies};
 use super::tile::Tile;
+use super::tiling::{square, strip, transposed_axis};
 use crate::operands::{Bound, Operands};
 use crate::simd::{Upcoming, fence, is_past_caches, stream_steps};
 use crate::strided::coordinates;
@@ -21,75 +20,101 @@ use crate::strided::coordinates;
 pub(super) const STORAGE: usize = 40 << 10;
 /// The most elements in a tile whose operands come from a cache, and in one that waits for memory.
 const TILE: [usize; 2] = [1024, 512];
-/// Likewise from a cache, for at most one function: little is read twice, and each tile costs a start.
+/// Likewise from a cache, for at most one function or chain: little is read twice, and each tile costs a start.
 const SIMPLE_TILE: usize = 4096;
 /// The rows of a tile when an operand is transposed, as for `TILE`. Memory delivers short runs slowly.
 const ACROSS: [usize; 2] = [16, 64];
 /// A node's loop takes this many elements at a time, and the rest more slowly.
 const WHOLE: usize = 64;
 
+/// The address of each node's values.
+pub(super) type Values = SmallVec<[*const u8; 64]>;
+
 pub(super) struct Machine<'a> {
     pub(super) map: &'a Map,
     pub(super) operands: &'a Operands<'a>,
     pub(super) shape: &'a [usize],
-    pub(super) steps: Steps,
+    pub(super) plan: Plan,
     /// Values that vary no more than this are the same in every tile, and computed before the first.
     pub(super) fixed: Varies,
     pub(super) slot_bytes: usize,
-    /// A bit for each output that is written past the caches.
+    /// A bit for each output that its node may be computed into, and for each that is written past the
+    /// caches.
+    direct: u32,
     streamed: u32,
     /// A bit for each operand whose next tile is asked for, and over how many steps.
     fetched: (u32, usize),
-    /// The axis of a tile's rows. With rank 1 there is one row.
-    pub(super) row_axis: usize,
-    pub(super) tile: [usize; 2],
-    /// Tiles along each axis.
+    /// Whether the chains ask for what they read next instead.
+    pub(super) fetches_in_chain: bool,
+    /// Those of a tile's layers, rows and columns.
+    pub(super) axes: [usize; 3],
+    pub(super) tile: [usize; 3],
+    /// Its length along each axis of the shape, and the tiles along each.
+    sides: [usize; MAX_RANK],
     grid: [usize; MAX_RANK],
 }
 
 impl<'a> Machine<'a> {
-    pub(super) fn new(map: &'a Map, operands: &'a Operands<'a>) -> Self {
+    /// The first `unread` inputs are not read by chains, so a caller can give their values.
+    pub(super) fn new(map: &'a Map, operands: &'a Operands<'a>, unread: usize) -> Self {
         let (inputs, outputs) = (operands.inputs(), operands.outputs());
         let shape = outputs[0].operand.layout.shape();
         let (last, elements) = (shape.len() - 1, shape.iter().product::<usize>());
         let bytes = |bound: &Bound<'_>| elements.saturating_mul(bound.dtype.size());
         let total = |all: &[Bound<'_>]| all.iter().map(bytes).fold(0, usize::saturating_add);
         // What is updated in place is in the cache already.
-        let fresh = bits(outputs, |output| inputs.iter().all(|input| input.block != output.block));
-        let streamed = if is_past_caches(total(outputs)) { fresh } else { 0 };
+        let direct = bits(outputs, |output| inputs.iter().all(|input| input.block != output.block));
+        let streamed = if is_past_caches(total(outputs)) { direct } else { 0 };
         let large = is_past_caches(total(inputs).saturating_add(total(outputs)) / 2);
 
-        let mut steps = Steps::new();
-        let slots =
-            plan(&mut steps, (map, operands), |index| (fresh & !streamed) >> index & 1 == 1);
+        let (mut plan, transposed) = (Plan::default(), transposed_axis(shape, operands));
+        // Taller tiles, or more values, leave a transposed map rows that a chain had better find packed.
+        let packs = transposed.is_some() && (large || map.program().nodes().len() > 8);
+        plan.fill(map, operands, if packs { inputs.len() } else { unread }, transposed.is_some());
         let width = if map.program().nodes().iter().any(|node| node.1.size() == 8) { 8 } else { 4 };
-        let capacity = match STORAGE / (slots * width) {
+        let capacity = match STORAGE / (plan.slots * width) {
             len @ ..WHOLE => 1 << len.ilog2(),
             len => len - len % WHOLE,
         };
-        let applied = steps.iter().filter(|step| matches!(step.action, Action::Apply(_)));
-        let (row_axis, tile) = match transposed_axis(shape, operands) {
+        let computed = plan.steps.iter().map(|step| step.action);
+        let computed =
+            computed.filter(|action| matches!(action, Action::Apply(..) | Action::Chain(..)));
+        let is_simple = computed.count() <= 1;
+        // Whether one chain does all the reading and writing of memory.
+        let is_one_loop = is_simple
+            && plan.steps.iter().all(|step| match step.action {
+                Action::Load(at, _) => is_broadcast(&inputs[usize::from(at)]),
+                action => matches!(action, Action::Chain(..)),
+            });
+        let (axes, tile) = match transposed {
             Some(axis) => square(shape, axis, [ACROSS[usize::from(large)], capacity]),
-            None if !large && applied.clone().count() <= 1 => {
-                strip(shape, capacity.min(SIMPLE_TILE))
-            }
+            None if is_one_loop && plan.steps.len() == 1 && direct == 1 => strip(shape, capacity),
+            None if is_one_loop || is_simple && !large => strip(shape, capacity.min(SIMPLE_TILE)),
             None => strip(shape, capacity.min(TILE[usize::from(large)])),
         };
-        let mut grid = [1; MAX_RANK];
-        grid[..=last].copy_from_slice(shape);
-        grid[row_axis] = grid[row_axis].div_ceil(tile[0]);
-        grid[last] = shape[last].div_ceil(tile[1]);
+        let mut sides = [1; MAX_RANK];
+        axes.iter().zip(tile).for_each(|(&axis, len)| sides[axis] = len);
+        let grid =
+            std::array::from_fn(|axis| shape.get(axis).map_or(1, |len| len.div_ceil(sides[axis])));
         let fixed = if grid[last] == 1 { Varies::WithColumn } else { Varies::Never };
-        let len = tile[0] * tile[1];
+        let len: usize = tile.iter().product();
 
-        let streams = outputs.iter().enumerate().filter(|(index, _)| streamed >> index & 1 == 1);
-        let pauses = applied.filter(|step| step.varies > fixed).count()
-            + streams.map(|(_, output)| stream_steps(len * output.dtype.size())).sum::<usize>();
+        let varying = plan.steps.iter().filter(|step| step.varies > fixed);
+        let pauses = varying.map(|step| match (step.action, step.output) {
+            (Action::Chain(..), _) => len.div_ceil(TOGETHER),
+            (action, output) => {
+                let stream = output.map(usize::from).filter(|index| streamed >> index & 1 == 1);
+                let is_copied = |at: u16| !inputs[usize::from(at)].operand.layout.is_contiguous();
+                usize::from(matches!(action, Action::Apply(..)))
+                    + usize::from(matches!(action, Action::Load(at, _) if is_copied(at)))
+                    + stream.map_or(0, |index| stream_steps(len * outputs[index].dtype.size()))
+            }
+        });
+        let pauses: usize = pauses.sum();
         // Asked for all at once, a tile would only stall the core.
-        let fetched = match large && pauses >= 2 {
+        let fetched = match large && pauses >= 2 && !is_one_loop {
             true => {
-                bits(inputs, |input| !input.operand.layout.strides().contains(&0))
-                    | (fresh & !streamed) << inputs.len()
+                bits(inputs, |input| !is_broadcast(input)) | (direct & !streamed) << inputs.len()
             }
             false => 0,
         };
@@ -99,13 +124,16 @@ impl<'a> Machine<'a> {
             map,
             operands,
             shape,
-            steps,
+            plan,
             fixed,
             slot_bytes,
+            direct,
             streamed,
             fetched,
-            row_axis,
+            fetches_in_chain: large && is_one_loop,
+            axes,
             tile,
+            sides,
             grid,
         }
     }
@@ -115,7 +143,27 @@ impl<'a> Machine<'a> {
     }
 
     pub(super) fn tile_len(&self) -> usize {
-        self.tile[0] * self.tile[1]
+        self.tile.iter().product()
+    }
+
+    #[inline]
+    pub(super) fn is_direct(&self, output: usize) -> bool {
+        self.direct >> output & 1 == 1
+    }
+
+    /// Computes the values that vary no more than `fixed`, in the slots of `storage`.
+    ///
+    /// # Safety
+    /// That has [`STORAGE`] bytes, aligned to a cache line.
+    pub(super) unsafe fn first_values(&self, storage: *mut u8, fixed: Varies) -> Values {
+        let mut values: Values = smallvec![std::ptr::null(); self.map.program().nodes().len()];
+        let tile = Tile { machine: self, storage, origin: [0; MAX_RANK], shape: self.tile };
+        for step in self.plan.steps.iter().filter(|step| step.varies <= fixed) {
+            // SAFETY: the first tile lies inside the shape, a fixed value's operands are fixed, and
+            // it writes only its slot. No output is the same view as a fixed input, which repeats.
+            values[step.node] = unsafe { tile.evaluate(step, &values, &mut []) };
+        }
+        values
     }
 
     #[inline]
@@ -127,28 +175,17 @@ impl<'a> Machine<'a> {
     #[inline(never)]
     pub(super) fn run(&self, tiles: Range<usize>) {
         let mut storage = Storage::<STORAGE>::new();
-        let mut values: SmallVec<[*const u8; 64]> = smallvec![std::ptr::null(); self.steps.len()];
-        let mut tile = Tile {
-            machine: self,
-            storage: storage.start(),
-            origin: [0; MAX_RANK],
-            shape: self.tile,
-        };
-        for (id, step) in
-            self.steps.iter().enumerate().filter(|(_, step)| step.varies <= self.fixed)
-        {
-            // SAFETY: the first tile lies inside the shape, a fixed value's operands are fixed, and
-            // it writes only its slot. No output is the same view as a fixed input, which repeats.
-            values[id] = unsafe { tile.evaluate(step, &values) };
-        }
-        let mut place = coordinates(&self.grid[..self.shape.len()], tiles.start);
+        let storage = storage.start();
+        // SAFETY: it is such storage.
+        let mut values = unsafe { self.first_values(storage, self.fixed) };
+        let place = coordinates(&self.grid[..self.shape.len()], tiles.start);
+        let origin = std::array::from_fn(|axis| place[axis] * self.sides[axis]);
+        let mut tile = Tile { machine: self, storage, origin, shape: self.tile };
+        self.trim(&mut tile);
         let (mut next, mut upcoming) = (tile, SmallVec::<[Upcoming; 8]>::new());
-        self.move_to(&mut next, &place);
         for _ in tiles {
-            tile = next;
-            self.advance(&mut place);
-            self.move_to(&mut next, &place);
             if self.fetched.0 != 0 {
+                self.advance(&mut next);
                 upcoming.clear();
                 let all = self.operands.inputs().iter().chain(self.operands.outputs()).enumerate();
                 for (_, bound) in all.filter(|(index, _)| self.fetched.0 >> index & 1 == 1) {
@@ -158,6 +195,7 @@ impl<'a> Machine<'a> {
             }
             // SAFETY: the tile lies inside the shape and is this call's, and fixed values are set.
             unsafe { tile.compute(&mut values, &mut upcoming) };
+            self.advance(&mut tile);
         }
         if self.streamed != 0 {
             fence();
@@ -166,70 +204,31 @@ impl<'a> Machine<'a> {
 
     /// Goes to the next place in the grid, or from the last to the first.
     #[inline]
-    fn advance(&self, place: &mut [usize; MAX_RANK]) {
-        for axis in (0..self.shape.len()).rev() {
-            place[axis] += 1;
-            if place[axis] < self.grid[axis] {
-                return;
+    fn advance(&self, tile: &mut Tile<'_>) {
+        for (axis, &len) in self.shape.iter().enumerate().rev() {
+            tile.origin[axis] += self.sides[axis];
+            if tile.origin[axis] < len {
+                break;
             }
-            place[axis] = 0;
+            tile.origin[axis] = 0;
         }
+        self.trim(tile);
     }
 
+    /// Gives a tile what the shape has left from its origin on.
     #[inline]
-    fn move_to(&self, tile: &mut Tile<'_>, place: &[usize; MAX_RANK]) {
-        tile.origin = *place;
-        let axes = [self.row_axis, self.shape.len() - 1];
-        for (side, axis) in axes.into_iter().enumerate() {
-            tile.origin[axis] = place[axis] * self.tile[side];
+    fn trim(&self, tile: &mut Tile<'_>) {
+        for (side, &axis) in self.axes.iter().enumerate() {
             tile.shape[side] = self.tile[side].min(self.shape[axis] - tile.origin[axis]);
         }
     }
 }
 
+fn is_broadcast(input: &Bound<'_>) -> bool {
+    input.operand.layout.strides().contains(&0)
+}
+
 /// A bit for each operand that passes the test.
 fn bits(all: &[Bound<'_>], test: impl Fn(&Bound<'_>) -> bool) -> u32 {
     all.iter().rev().fold(0, |bits, bound| bits << 1 | u32::from(test(bound)))
-}
-
-/// The axis along which some operand is dense in place of the last.
-fn transposed_axis(shape: &[usize], operands: &Operands<'_>) -> Option<usize> {
-    let last = shape.len() - 1;
-    operands.inputs().iter().chain(operands.outputs()).find_map(|bound| {
-        let strides = bound.operand.layout.strides();
-        let dense = (0..last).find(|&axis| strides[axis] == 1 && shape[axis] > 1);
-        dense.filter(|_| strides[last].abs() > 1)
-    })
-}
-
-/// The axis of a tile's rows, and its shape.
-type Choice = (usize, [usize; 2]);
-
-/// A tile of about so many `rows` along `axis`, with at most `capacity` elements.
-fn square(shape: &[usize], axis: usize, [rows, capacity]: [usize; 2]) -> Choice {
-    let cols = (capacity / rows.min(shape[axis])).max(1);
-    let (axis, [rows, cols]) = fill(shape, axis, capacity, in_lines(cols));
-    (axis, [if rows < shape[axis] { in_lines(rows) } else { rows }, cols])
-}
-
-/// Rounded down to whole cache lines of floats, if there is one.
-fn in_lines(len: usize) -> usize {
-    if len < 16 { len } else { len - len % 16 }
-}
-
-/// A tile that follows the order of memory, with at most `capacity` elements.
-fn strip(shape: &[usize], capacity: usize) -> Choice {
-    let (last, len) = (shape.len() - 1, capacity);
-    if last == 0 {
-        return (0, [1, shape[0].min(len)]);
-    }
-    // The axis next to the last keeps memory in order, unless it makes for tiny tiles.
-    let longest = (0..last).max_by_key(|&axis| shape[axis]).unwrap_or(0);
-    fill(shape, if shape[last - 1] * shape[last] < 128 { longest } else { last - 1 }, len, len)
-}
-
-/// A tile of at most `cols` columns, with as many rows as `len` elements allow.
-fn fill(shape: &[usize], axis: usize, len: usize, cols: usize) -> Choice {
-    let cols = cols.min(shape[shape.len() - 1]);
-    (axis, [(len / cols).min(shape[axis]), cols])
 }

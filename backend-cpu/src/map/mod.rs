@@ -1,8 +1,10 @@
 //! Elementwise programs, interpreted one tile at a time.
 //!
-//! Each node runs as a vector loop over a tile, and its value stays in the L1 cache for its users.
+//! Each node, or [`chain`] of them, runs as a vector loop over a tile, and its value stays in the L1 cache
+//! for its users.
 //! Operands that are contiguous and of a compute type are read and written where they lie.
 
+mod chain;
 mod in_place;
 mod inlined;
 mod machine;
@@ -11,6 +13,7 @@ mod part;
 mod plan;
 mod sets;
 mod tile;
+mod tiling;
 mod tiny;
 
 use std::mem::MaybeUninit;
@@ -48,7 +51,7 @@ impl Routine for Elementwise<'_> {
     }
 
     fn run(&self, operands: &Operands<'_>, _: Arena<'_>, crew: &mut Crew<'_>) {
-        let machine = machine::Machine::new(self.map, operands);
+        let machine = machine::Machine::new(self.map, operands, 0);
         let steps = machine.tile_len() * self.steps;
         crew.split(machine.tiles(), steps, &|tiles, _| machine.run(tiles));
     }
@@ -84,15 +87,16 @@ unsafe fn repeat(value: Constant, dtype: DType, to: *mut u8, len: usize) -> *con
     to
 }
 
-/// Numbers a tile's elements from `first` on, with its rows `row_step` apart, and returns `to`.
+/// Numbers a tile's elements from `first` on, with its layers and rows so far apart, and returns `to`.
 ///
 /// # Safety
 /// `to` is aligned for `u32` and has room for the tile.
 #[inline(never)]
-unsafe fn count(to: *mut u8, shape: [usize; 2], [first, row_step]: [usize; 2]) -> *const u8 {
-    let [rows, cols] = if row_step == shape[1] { [1, shape[0] * shape[1]] } else { shape };
-    vectorized!(|_| for row in 0..rows {
-        let first = (first + row * row_step) as u32;
+unsafe fn count(to: *mut u8, shape: [usize; 3], [first, outer, down]: [usize; 3]) -> *const u8 {
+    let [rows, cols] =
+        if down == shape[2] { [1, shape[1] * shape[2]] } else { [shape[1], shape[2]] };
+    vectorized!(|_| for row in 0..shape[0] * rows {
+        let first = (first + row / rows * outer + row % rows * down) as u32;
         for col in 0..cols {
             // SAFETY: the caller's promise.
             unsafe { to.cast::<u32>().add(row * cols + col).write(first + col as u32) };

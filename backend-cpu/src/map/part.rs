@@ -14,20 +14,66 @@ use crate::strided::copy_block;
 pub(super) struct Part {
     pub(super) start: *mut u8,
     pub(super) dtype: DType,
-    /// Rows and columns, and the distance in elements between neighbours along each.
-    pub(super) shape: [usize; 2],
-    pub(super) steps: [isize; 2],
+    /// Layers, rows and columns, and the distance in elements between neighbours along each.
+    pub(super) shape: [usize; 3],
+    pub(super) steps: [isize; 3],
 }
 
 impl Part {
+    /// Elements that lie side by side.
+    #[inline]
+    pub(super) fn packed(start: *mut u8, dtype: DType, shape: [usize; 3]) -> Self {
+        let steps = [shape[1] * shape[2], shape[2], 1].map(usize::cast_signed);
+        Self { start, dtype, shape, steps }
+    }
+
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.shape[0] * self.shape[1]
+        self.shape[0] * self.shape[1] * self.shape[2]
+    }
+
+    /// Whether each layer (0) or row (1) follows the one before at the step of the columns, given that
+    /// what lies inside it does.
+    #[inline]
+    pub(super) fn runs_on(&self, axis: usize) -> bool {
+        let inside: usize = self.shape[axis + 1..].iter().product();
+        self.shape[axis] == 1
+            || self.steps[2].checked_mul(inside as isize) == Some(self.steps[axis])
     }
 
     #[inline]
     pub(super) fn is_dense(&self) -> bool {
-        self.steps[1] == 1 && (self.shape[0] == 1 || self.steps[0] == self.shape[1] as isize)
+        self.steps[2] == 1 && self.runs_on(1) && self.runs_on(0)
+    }
+
+    /// Whether its rows, which have no gaps, start and end with cache lines.
+    pub(super) fn is_whole_lines(&self) -> bool {
+        let steps = [0, 1].map(|axis| if self.shape[axis] > 1 { self.steps[axis] } else { 0 });
+        let lens = (steps[0] | steps[1]).cast_unsigned() | self.shape[2];
+        (self.start.addr() | lens.wrapping_mul(self.dtype.size())).is_multiple_of(LINE)
+    }
+
+    /// Where a row of a layer starts.
+    #[inline(always)]
+    pub(super) fn row(&self, [layer, row]: [usize; 2]) -> *mut u8 {
+        let distance = layer as isize * self.steps[0] + row as isize * self.steps[1];
+        self.start.wrapping_offset(distance * self.dtype.size() as isize)
+    }
+
+    /// Parts of one shape as rows and columns with each one's steps, if that keeps all in their order.
+    #[inline]
+    fn as_matrices<const N: usize>(parts: [&Self; N]) -> Option<([usize; 2], [[isize; 2]; N])> {
+        let [layers, rows, cols] = parts[0].shape;
+        let all = |test: &dyn Fn(&Self) -> bool| parts.iter().all(|part| test(part));
+        let (shape, axis) = match (all(&|part| part.runs_on(1)), all(&|part| part.runs_on(0))) {
+            (true, true) => ([1, layers * rows * cols], 0),
+            (true, false) => ([layers, rows * cols], 0),
+            _ if layers == 1 || all(&|part| part.steps[0] == part.steps[1] * rows as isize) => {
+                ([layers * rows, cols], 1)
+            }
+            _ => return None,
+        };
+        Some((shape, parts.map(|part| [part.steps[axis], part.steps[2]])))
     }
 
     #[inline]
@@ -50,11 +96,11 @@ impl Part {
         // SAFETY: the caller's promise.
         unsafe {
             if self.is_native() {
-                return self.copy((self.start, self.steps), (to, self.packed()));
+                return self.copy_to(&Self::packed(to, self.dtype, self.shape));
             }
             let from = if self.is_dense() { self.start } else { staging };
             if !self.is_dense() {
-                self.copy((self.start, self.steps), (staging, self.packed()));
+                self.copy_to(&Self::packed(staging, self.dtype, self.shape));
             }
             let from = slice::from_raw_parts(from, self.len() * self.dtype.size());
             let to = slice::from_raw_parts_mut(to, self.len() * self.dtype.compute().size());
@@ -71,7 +117,7 @@ impl Part {
         unsafe {
             let from = self.narrow(from, if self.is_dense() { self.start } else { staging });
             if from != self.start {
-                self.copy((from, self.packed()), (self.start, self.steps));
+                Self::packed(from.cast_mut(), self.dtype, self.shape).copy_to(self);
             }
         }
     }
@@ -86,23 +132,25 @@ impl Part {
         staging: *mut u8,
         upcoming: &mut [Upcoming],
     ) {
-        let [rows, cols] = if self.is_dense() { [1, self.len()] } else { self.shape };
-        let (len, stride) = (cols * self.dtype.size(), self.steps[0] * self.dtype.size() as isize);
+        let size = self.dtype.size();
         // SAFETY: the caller's promise.
         unsafe {
-            if self.steps[1] != 1 || rows > 1 && len < 2 * LINE {
-                return self.store(from, staging);
+            match Self::as_matrices([self]) {
+                Some(([rows, cols], [[step, 1]])) if rows == 1 || cols * size >= 2 * LINE => {
+                    let to = (self.start, step * size as isize);
+                    stream(self.narrow(from, staging), to, [rows, cols * size], upcoming);
+                }
+                _ => self.store(from, staging),
             }
-            stream(self.narrow(from, staging), (self.start, stride), [rows, len], upcoming);
         }
     }
 
     /// The memory that it covers, if that is runs of some length.
     #[inline]
     pub(super) fn lines(&self) -> Option<Upcoming> {
-        let ([count, len], step) = match (self.shape, self.steps) {
-            _ if self.is_dense() => ([1, self.len()], 0),
-            ([rows, cols], [step, 1]) | ([cols, rows], [1, step]) => ([rows, cols], step),
+        let ([count, len], step) = match Self::as_matrices([self])? {
+            ([rows, cols], [[step, 1]]) | ([cols, rows], [[1, step]]) => ([rows, cols], step),
+            ([rows, cols], [[step, gap @ 2..=4]]) => ([rows, cols * gap as usize], step),
             _ => return None,
         };
         let size = self.dtype.size();
@@ -127,19 +175,28 @@ impl Part {
         to
     }
 
-    fn packed(&self) -> [isize; 2] {
-        [self.shape[1] as isize, 1]
-    }
-
+    /// Copies it to a part of its shape and dtype.
+    ///
     /// # Safety
     /// As for [`copy_block`].
-    unsafe fn copy(&self, from: (*const u8, [isize; 2]), to: (*mut u8, [isize; 2])) {
-        let shape = if self.is_dense() { [1, self.len()] } else { self.shape };
-        // SAFETY: the caller's promise.
-        unsafe {
-            with_bits!(self.dtype, E => {
+    pub(super) unsafe fn copy_to(&self, to: &Self) {
+        let copy = |from: (*mut u8, _), to: (*mut u8, _), shape| {
+            // SAFETY: the caller's promise, and each block below lies inside its part.
+            with_bits!(self.dtype, E => unsafe {
                 copy_block::<E>((from.0.cast(), from.1), (to.0.cast(), to.1), shape);
             })
+        };
+        if let Some((shape, [own, theirs])) = Self::as_matrices([self, to]) {
+            return copy((self.start, own), (to.start, theirs), shape);
+        }
+        // A block has the axis along which memory is dense, or else the longer one.
+        let dense = (0..2).find(|&axis| self.steps[axis] == 1 || to.steps[axis] == 1);
+        let inner = dense.unwrap_or(usize::from(self.shape[1] >= self.shape[0]));
+        for index in 0..self.shape[1 - inner] {
+            let at = if inner == 0 { [0, index] } else { [index, 0] };
+            let [from, to] =
+                [self, to].map(|part| (part.row(at), [part.steps[inner], part.steps[2]]));
+            copy(from, to, [self.shape[inner], self.shape[2]]);
         }
     }
 }

@@ -36,7 +36,7 @@ impl Routine for Sets {
         let sets: Vec<_> = sets
             .map(|(inputs, outputs)| Operands(Named { inputs, outputs, ..operands.0 }))
             .collect();
-        let machines: Vec<_> = sets.iter().map(|set| Machine::new(&self.map, set)).collect();
+        let machines: Vec<_> = sets.iter().map(|set| Machine::new(&self.map, set, 0)).collect();
         let tiles = machines.iter().map(Machine::tiles).sum();
         let steps = self.elements.div_ceil(tiles) * self.steps;
         crew.split(tiles, steps, &|tiles, _| {

@@ -22,11 +22,11 @@ pub(crate) fn run_if_tiny(launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<
     let Kernel::Map(map) = launch.kernel() else { return None };
     let (nodes, outputs) = (map.program().nodes(), map.program().outputs());
     let shape = match *launch.outputs()[0].layout.shape() {
-        [cols] => [1, cols],
-        [rows, cols] => [rows, cols],
+        [cols] => [1, 1, cols],
+        [rows, cols] => [1, rows, cols],
         _ => return None,
     };
-    let len = shape[0] * shape[1];
+    let len = shape[1] * shape[2];
     if len > ELEMENTS || nodes.len() > NODES {
         return None;
     }
@@ -37,7 +37,7 @@ pub(crate) fn run_if_tiny(launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<
             start,
             dtype,
             shape,
-            steps: [*layout.strides().first()?, *layout.strides().last()?],
+            steps: [0, *layout.strides().first()?, *layout.strides().last()?],
         })
     };
     let (mut storage, mut used) = (Storage::<STORAGE>::new(), 0);
@@ -65,7 +65,7 @@ pub(crate) fn run_if_tiny(launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<
                 Node::Constant(index) => {
                     repeat(map.constants()[usize::from(index)], dtype, take(dtype.size())?, len)
                 }
-                Node::Index => count(take(dtype.size())?, shape, [0, shape[1]]),
+                Node::Index => count(take(dtype.size())?, shape, [0, 0, shape[2]]),
                 _ => {
                     let mut run = Run { to: first.start, from: [std::ptr::null(); 4], len };
                     let (mut from, mut in_place) = (None, false);

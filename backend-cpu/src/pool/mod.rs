@@ -49,6 +49,10 @@ fn count<T: Real>([down, across]: [Reach; 2]) -> T {
 /// Divides each row of some planes by [`count`], given that of each column.
 #[inline(never)]
 fn divide<T: Real>(planes: &mut [T], rows: &[Reach], counts: &[f64]) {
+    if rows.iter().all(|row| row[2] == rows[0][2]) && counts.iter().all(|&all| all == counts[0]) {
+        let count = T::narrow(rows[0][2] as f64 * counts[0]);
+        return vectorized!(|_| planes.iter_mut().for_each(|y| *y = *y / count));
+    }
     vectorized!(|_| for (y, down) in planes.chunks_mut(counts.len()).zip(rows.iter().cycle()) {
         let down = down[2] as f64;
         for (y, &across) in y.iter_mut().zip(counts) {

@@ -21,7 +21,8 @@ use self::terms::Terms;
 use crate::map::Inlined;
 use crate::number::{Number, with_number};
 use crate::operands::{Operands, Shared, Sink};
-use crate::work::{Arena, Crew, GRAIN, Needs, Routine, piece, pieces};
+use crate::sliding::VECTOR;
+use crate::work::{Arena, Crew, GRAIN, Needs, Routine, even, piece, pieces};
 
 /// Elements read at once, and the most outputs updated together.
 const RUN: usize = crate::operands::BLOCK;
@@ -70,8 +71,8 @@ impl Reduce {
             || stack > 1
             || if row_len < 16 { columns > row_len } else { closer && columns >= 8 };
         // Across the order of memory, whole short rows should fit one read.
-        let width =
-            together.then(|| columns.min(if closer { RUN } else { 256 >> u8::from(reduced > 16) }));
+        let most = if closer { RUN } else { 256 >> u8::from(reduced > 16) };
+        let width = together.then(|| even(columns, most).next_multiple_of(VECTOR).min(columns));
         let units = outputs.div_ceil(width.unwrap_or(1));
         let shortest = (4 * GRAIN / width.unwrap_or(1)).max(64);
         let part_len = reduced.div_ceil(64usize.div_ceil(units)).next_multiple_of(shortest);
@@ -267,7 +268,10 @@ impl Reduce {
         // A unit is the outputs that a task takes at once.
         let (row_len, width) = match self.width {
             Some(width) => (self.order.kept.inner().0, width),
-            None => (self.outputs, (GRAIN / self.reduced).clamp(1, lens[0])),
+            // Memory idles between two units, so there are no more than many threads need.
+            None => {
+                (self.outputs, (GRAIN / self.reduced).max(self.outputs / 128).clamp(1, lens[0]))
+            }
         };
         let per_row = row_len.div_ceil(width);
         let units = self.outputs / row_len * per_row;

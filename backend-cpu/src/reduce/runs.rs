@@ -10,7 +10,7 @@ use crate::simd::{Isa, Vector, prefetch_bytes, vectorized};
 use crate::work::pieces;
 
 /// Elements that cover the latency of memory.
-const AHEAD: usize = 1024;
+const AHEAD: usize = 2048;
 
 /// Evaluates `body` with the reduction's `term` of one element and the function that combines two.
 macro_rules! with_functions {
@@ -69,7 +69,7 @@ pub(super) fn fold_runs<T: Number>(
 #[inline(never)]
 fn fold_floats<T: Lane>(op: Reduction, from: &[T], [step, len]: [usize; 2], totals: &mut [T]) {
     // Where there are gaps, what comes next is in a later run.
-    let ahead = if step > len { step * AHEAD.div_ceil(len) } else { AHEAD };
+    let ahead = if step > len { step * AHEAD.div_ceil(len) } else { 2 * AHEAD };
     if !matches!(op, Reduction::Sum | Reduction::SumSquares) {
         // The smallest element is the largest of the negated ones.
         let sign = if matches!(op, Reduction::Min | Reduction::ArgMin) { -T::ONE } else { T::ONE };
@@ -122,12 +122,25 @@ pub(super) fn merge_runs<T: Number>(
     [step, count]: [usize; 2],
 ) {
     let (len, all) = (totals.len(), &mut *totals);
+    // Long runs with no gap between them wait for memory, which is fastest in its own order.
+    if len >= AHEAD && step == len {
+        return with_functions!(op, |term, combine| for run in from[..count * len].chunks(len) {
+            for (totals, run) in all.chunks_mut(128).zip(run.chunks(128)) {
+                prefetch_bytes(run.as_ptr().wrapping_add(AHEAD), size_of_val(run));
+                update(totals, run, |total, x| combine(total, term(x)));
+            }
+        });
+    }
     with_functions!(op, |term, combine| for first in (0..count / 4).map(|four| 4 * four * step) {
-        for columns in pieces(0..len, 128) {
+        for columns in pieces(0..len, 64) {
             let run = |index: usize| &from[first + index * step..][columns.clone()];
             let (runs, totals) = ([run(0), run(1), run(2), run(3)], &mut all[columns.clone()]);
+            // What comes next is further on in these runs, or at the start of the next four.
+            let near = len.min(AHEAD / 8);
+            let ahead =
+                if columns.start + near < len { near } else { (4 * step + near).wrapping_sub(len) };
             for run in runs {
-                prefetch_bytes(run.as_ptr().wrapping_add(4 * step), size_of_val(run));
+                prefetch_bytes(run.as_ptr().wrapping_add(ahead), size_of_val(run));
             }
             let [a, b, c, d] = runs;
             for (total, (((&a, &b), &c), &d)) in

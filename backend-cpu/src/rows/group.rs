@@ -5,6 +5,7 @@
 //! the latency of each row's sums hides behind the others. A long row is many, which one thread
 //! visits if there are rows enough and all threads otherwise. Their results combine in one order.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use ebbtide_core::DType;
@@ -12,8 +13,9 @@ use ebbtide_core::device::Operand;
 
 use crate::number::with_real;
 use crate::operands::{Shared, Sink, Source};
-use crate::simd::lanes::Lane;
-use crate::simd::{fence, is_past_caches};
+use crate::simd::lanes::{At, Lane, each};
+use crate::simd::{Isa, LINE, fence, is_past_caches};
+use crate::strided::copy_block;
 use crate::work::{Arena, Crew, GRAIN, Needs, dims, piece, pieces};
 
 /// The most rows in a group.
@@ -21,11 +23,16 @@ pub(super) const ROWS: usize = 64;
 /// The most elements in a patch of one row, and in one of several.
 const PATCH: usize = 4096;
 const BLOCK: usize = 2048;
+/// Rows up to this length take longer to combine across their lanes than to turn.
+pub(super) const SHORT: usize = 40;
 /// Rows up to this length stay in the L2 cache while the next one arrives.
 const CACHED: usize = 1 << 16;
 
 /// A value for each row of a group.
 pub(super) type PerRow = [f64; ROWS];
+
+/// Room for the columns of short rows.
+pub(super) type Turned<T> = [MaybeUninit<[T; ROWS]>; SHORT];
 
 /// The shape and dtype of a kernel's main operand.
 #[derive(Clone, Copy)]
@@ -54,6 +61,11 @@ impl Rows {
     /// Rows in a group.
     pub(super) fn together(self) -> usize {
         (BLOCK / self.len).clamp(1, ROWS)
+    }
+
+    /// Whether there are rows enough, and short enough, to [turn](Patch::turn).
+    pub(super) fn are_turned(self) -> bool {
+        self.len <= SHORT && self.count >= ROWS / 4
     }
 
     fn patches(self) -> usize {
@@ -129,6 +141,65 @@ impl<'a, T> Patch<'a, T> {
     #[inline(always)]
     pub(super) fn row(&self, input: usize, row: usize) -> &'a [T] {
         &self.inputs[input][row * self.len()..][..self.len()]
+    }
+
+    /// The columns of the first input, whose rows are short. A vector then has an element of many rows.
+    #[inline(always)]
+    pub(super) fn turn<'r>(&self, room: &'r mut Turned<T>) -> &'r mut [[T; ROWS]]
+    where
+        T: Lane,
+    {
+        let (rows, len) = (self.rows, self.len());
+        assert!(rows <= ROWS && self.inputs[0].len() == rows * len);
+        let columns = &mut room[..len];
+        if rows < ROWS {
+            columns.fill(MaybeUninit::zeroed());
+        }
+        let from = (self.inputs[0].as_ptr(), [len as isize, 1]);
+        // SAFETY: both blocks were just checked, and what the copy leaves out is zeros.
+        unsafe {
+            copy_block(from, (columns.as_mut_ptr().cast(), [1, ROWS as isize]), [rows, len]);
+            columns.assume_init_mut()
+        }
+    }
+}
+
+/// A patch's part of the output, or one row of it.
+pub(super) struct Target<'a, T> {
+    /// What is put here stays, unless there are `lines`.
+    pub(super) values: &'a mut [T],
+    /// The output itself, if it is written past the caches. Each row is whole cache lines.
+    lines: Option<&'a mut [T]>,
+}
+
+impl<T: Lane> Target<'_, T> {
+    #[inline(always)]
+    pub(super) fn row(&mut self, row: usize, len: usize) -> Target<'_, T> {
+        let lines = self.lines.as_mut().map(|lines| &mut lines[row * len..][..len]);
+        Target { values: &mut self.values[row * len..][..len], lines }
+    }
+
+    /// Writes a vector of a row's results.
+    #[inline(always)]
+    pub(super) fn put<S: Isa>(&mut self, at: At<S>, values: T::Vector<S>) {
+        match &mut self.lines {
+            // SAFETY: they are whole lines, and a streamed task ends with a fence.
+            Some(lines) => unsafe { at.stream(lines, values) },
+            None => at.write(self.values, values),
+        }
+    }
+
+    /// Makes a row's `values` its results.
+    #[inline(always)]
+    pub(super) fn put_values<S: Isa>(&mut self, simd: S) {
+        if self.lines.is_some() {
+            each::<S, T>(
+                simd,
+                self.values.len(),
+                #[inline(always)]
+                |at| self.put(at, at.read(self.values)),
+            );
+        }
     }
 }
 
@@ -210,9 +281,9 @@ pub(super) struct Group<'a, 'b, T> {
 }
 
 /// Sets up to two results for each row of a patch.
-pub(super) type Measure<'a, T> = &'a (dyn Fn(&Patch<'_, T>, &mut [PerRow]) + Sync);
-/// Fills the output's part of a patch.
-pub(super) type Make<'a, T> = &'a (dyn Fn(&Patch<'_, T>, &mut [T]) + Sync);
+pub(super) type Sums<'a, T> = &'a (dyn Fn(&Patch<'_, T>, &mut [PerRow]) + Sync);
+/// Puts all of the output's part of a patch.
+pub(super) type Make<'a, T> = &'a (dyn Fn(&Patch<'_, T>, Target<'_, T>) + Sync);
 
 impl<T: Lane> Group<'_, '_, T> {
     /// Whether it is one patch.
@@ -221,7 +292,7 @@ impl<T: Lane> Group<'_, '_, T> {
     }
 
     /// Sets each row's totals to the sums of its patches' results. They read so many inputs.
-    pub(super) fn add(&mut self, reads: usize, totals: &mut [PerRow], measure: Measure<'_, T>) {
+    pub(super) fn add(&mut self, reads: usize, totals: &mut [PerRow], measure: Sums<'_, T>) {
         self.fold(reads, totals, |a, b| a + b, measure);
     }
 
@@ -231,7 +302,7 @@ impl<T: Lane> Group<'_, '_, T> {
         reads: usize,
         totals: &mut [PerRow],
         combine: fn(f64, f64) -> f64,
-        measure: Measure<'_, T>,
+        measure: Sums<'_, T>,
     ) {
         let (layout, rows, count) = (self.layout, &self.rows, totals.len());
         let of_patch = |index: usize, buffers: &mut Buffers<'_, T>| {
@@ -269,11 +340,18 @@ impl<T: Lane> Group<'_, '_, T> {
             let (len, buffer) = (patch.rows * patch.len(), &mut *buffers.output);
             // SAFETY: each patch belongs to one task, which ends with a fence.
             unsafe {
-                if layout.streamed {
-                    make(&patch, &mut buffer[..len]);
+                if !layout.streamed {
+                    let make = |values: &mut [T]| make(&patch, Target { values, lines: None });
+                    return output.fill(start, len, buffer, make);
+                }
+                let is_whole = |lines: &&mut [T]| {
+                    (lines.as_ptr().addr() | (patch.len() * size_of::<T>())).is_multiple_of(LINE)
+                };
+                let lines = output.native().map(|all| all.part(start, len)).filter(is_whole);
+                let is_staged = lines.is_none();
+                make(&patch, Target { values: &mut buffer[..len], lines });
+                if is_staged {
                     output.stream(start, &buffer[..len]);
-                } else {
-                    output.fill(start, len, buffer, |to| make(&patch, to));
                 }
             }
         };

@@ -4,10 +4,13 @@
 
 mod batch_norm;
 mod group;
+mod group_norm;
 mod norm;
 mod softmax;
+mod statistics;
 
 pub(crate) use batch_norm::BatchNorm;
+pub(crate) use group_norm::GroupNorm;
 pub(crate) use norm::RowNorm;
 pub(crate) use softmax::{CrossEntropy, Softmax};
 

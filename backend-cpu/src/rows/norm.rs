@@ -1,14 +1,14 @@
 //! Layer and RMS norm, and their gradient.
 
-use ebbtide_core::DType;
 use ebbtide_core::device::Operand;
 use ebbtide_core::internal::Role;
 use ebbtide_core::kernel::Norm;
 
-use super::group::{Group, Input, Patch, PerRow, ROWS, Rows};
+use super::group::{Input, Patch, PerRow, ROWS, Rows, Target};
 use super::splat;
+use super::statistics::{Measure, Statistics};
 use crate::number::with_real;
-use crate::operands::{Operands, Shared, Source};
+use crate::operands::{Operands, Shared};
 use crate::simd::lanes::{Lane, each, sums};
 use crate::simd::{slices, vectorized};
 use crate::work::{Arena, Crew, GRAIN, Needs, Routine};
@@ -19,9 +19,6 @@ pub(crate) struct RowNorm {
     /// For a gradient, the rows in each band. A band has its own sums for the weight and the bias.
     band: Option<usize>,
 }
-
-/// What is subtracted from each row, and what it is then multiplied by.
-type Statistics = [PerRow; 2];
 
 impl RowNorm {
     pub(crate) fn forward(norm: Norm, x: &Operand) -> Self {
@@ -34,64 +31,8 @@ impl RowNorm {
         Self { rows, norm, band: Some(band.next_multiple_of(rows.together())) }
     }
 
-    fn statistics<T: Lane>(&self, group: &mut Group<'_, '_, T>, x: Source<'_>) -> Statistics {
-        let (len, count, eps) = (self.rows.len as f64, group.rows.len(), self.norm.eps);
-        let mut statistics = [[0.0; ROWS]; 2];
-        if self.norm.centered {
-            let start = group.rows.start * self.rows.len;
-            let first = (!group.is_whole()).then(|| x.view(start, 1, &mut [T::ZERO])[0]);
-            group.add(1, &mut statistics, &|patch, totals| sum_from_pivot(patch, first, totals));
-            let [pivots, excess] = &mut statistics;
-            vectorized!(|_| for (pivot, excess) in pivots[..count].iter_mut().zip(excess) {
-                *pivot = T::narrow(*pivot + *excess / len).widen();
-            });
-        }
-        let (means, scales) = statistics.split_at_mut(1);
-        let means = &means[0];
-        group.add(1, scales, &|patch, squares| {
-            vectorized!(
-                |simd| for (row, total) in squares[0][..patch.rows].iter_mut().enumerate() {
-                    let (x, mean) = (patch.row(0, row), splat::<T, _>(simd, means[row]));
-                    let [sum] = sums::<_, T, 1>(
-                        simd,
-                        x.len(),
-                        #[inline(always)]
-                        |at| {
-                            at.prefetch(x, patch.ahead);
-                            let gap = at.read(x) - mean;
-                            [gap * gap]
-                        },
-                    );
-                    *total = sum.widen();
-                }
-            )
-        });
-        let scales = &mut scales[0][..count];
-        let squares = &mut *scales;
-        let overflowed = vectorized!(|_| squares.iter_mut().fold(false, |any, value| {
-            *value = (*value / len + eps).sqrt().recip();
-            any | (*value == 0.0)
-        }));
-        if overflowed {
-            self.rescue(group, means, scales);
-        }
-        statistics
-    }
-
-    /// Finds the scales of rows whose squares have overflowed, from values that are shrunk first.
-    #[cold]
-    fn rescue<T: Lane>(&self, group: &mut Group<'_, '_, T>, means: &PerRow, scales: &mut [f64]) {
-        let shrink = if T::DTYPE == DType::F64 { 0.5f64.powi(540) } else { 1.0 };
-        let mut squares = [[0.0; ROWS]];
-        group.add(1, &mut squares, &|patch, squares| {
-            for (row, total) in squares[0][..patch.rows].iter_mut().enumerate() {
-                let gaps = patch.row(0, row).iter().map(|x| (x.widen() - means[row]) * shrink);
-                *total = gaps.map(|gap| gap * gap).sum();
-            }
-        });
-        for (scale, total) in scales.iter_mut().zip(squares[0]).filter(|pair| *pair.0 == 0.0) {
-            *scale = shrink / (total / self.rows.len as f64).sqrt();
-        }
+    fn measure(&self) -> Measure {
+        Measure { rows: self.rows, centered: self.norm.centered, eps: self.norm.eps }
     }
 
     fn run_forward<T: Lane>(
@@ -103,7 +44,7 @@ impl RowNorm {
         let row = |role| operands.optional(role).map_or(Input::Absent, Input::Row);
         let inputs = [Input::Matrix(x), row(Role::Weight), row(Role::Bias)];
         self.rows.for_groups::<T>((inputs, None), threads, &|group| {
-            let statistics = self.statistics(group, x);
+            let statistics = self.measure().of(group, x);
             group.write(y, &|patch, y| normalise(patch, y, &statistics));
         });
     }
@@ -133,7 +74,7 @@ impl RowNorm {
         let weight = operands.optional(Role::Weight).map_or(Input::Absent, Input::Row);
         let inputs = [Input::Matrix(x), Input::Matrix(operands.input(Role::Dy)), weight];
         self.rows.for_groups::<T>((inputs, Some(band)), (shared, crew), &|group| {
-            let (statistics, mut terms) = (self.statistics(group, x), [[0.0; ROWS]; 2]);
+            let (statistics, mut terms) = (self.measure().of(group, x), [[0.0; ROWS]; 2]);
             group.add(3, &mut terms, &|patch, terms| correlate(patch, &statistics[0], terms));
             let (first, share) = (group.rows.start, (len as f64).recip());
             for (row, &scale) in statistics[1][..group.rows.len()].iter().enumerate() {
@@ -171,38 +112,20 @@ impl RowNorm {
     }
 }
 
-/// Gives each row's pivot, in its first patch, and the sum of its elements' distances from that.
-/// The pivot is the row's `first` element, which keeps the digits that a large mean would take.
-fn sum_from_pivot<T: Lane>(patch: &Patch<'_, T>, first: Option<T>, totals: &mut [PerRow]) {
-    let [pivots, excess] = totals else { unreachable!("there are two results") };
-    vectorized!(|simd| for row in 0..patch.rows.min(ROWS) {
-        let x = patch.row(0, row);
-        let pivot = Some(first.unwrap_or(x[0]).widen()).filter(|x| x.is_finite()).unwrap_or(0.0);
-        let shift = splat::<T, _>(simd, pivot);
-        let [sum] = sums::<_, T, 1>(
-            simd,
-            x.len(),
-            #[inline(always)]
-            |at| [at.read(x) - shift],
-        );
-        pivots[row] = if patch.columns.start == 0 { pivot } else { 0.0 };
-        excess[row] = sum.widen();
-    })
-}
-
-fn normalise<T: Lane>(patch: &Patch<'_, T>, y: &mut [T], [means, scales]: &Statistics) {
+fn normalise<T: Lane>(patch: &Patch<'_, T>, mut y: Target<'_, T>, [means, scales]: &Statistics) {
     let [_, weight, bias] = patch.inputs;
-    vectorized!(|simd| for (row, y) in y.chunks_mut(patch.len()).enumerate() {
-        let x = patch.row(0, row);
+    vectorized!(|simd| for row in 0..patch.rows.min(ROWS) {
+        let (x, mut y) = (patch.row(0, row), y.row(row, patch.len()));
         let (mean, scale) = (splat::<T, _>(simd, means[row]), splat::<T, _>(simd, scales[row]));
         each::<_, T>(
             simd,
             x.len(),
             #[inline(always)]
             |at| {
+                at.prefetch(x, patch.ahead);
                 let value = (at.read(x) - mean) * scale;
                 let value = if weight.is_empty() { value } else { value * at.read(weight) };
-                at.write(y, if bias.is_empty() { value } else { value + at.read(bias) });
+                y.put(at, if bias.is_empty() { value } else { value + at.read(bias) });
             },
         );
     })
@@ -230,13 +153,13 @@ fn correlate<T: Lane>(patch: &Patch<'_, T>, means: &PerRow, totals: &mut [PerRow
 /// Sets `dx = (dy * weight - drift - (x - mean) * slope) * scale`.
 fn project<T: Lane>(
     patch: &Patch<'_, T>,
-    dx: &mut [T],
+    mut dx: Target<'_, T>,
     [means, scales]: &Statistics,
     [drifts, slopes]: &[PerRow; 2],
 ) {
     let weight = patch.inputs[2];
-    vectorized!(|simd| for (row, dx) in dx.chunks_mut(patch.len()).enumerate() {
-        let (x, dy) = (patch.row(0, row), patch.row(1, row));
+    vectorized!(|simd| for row in 0..patch.rows.min(ROWS) {
+        let (x, dy, mut dx) = (patch.row(0, row), patch.row(1, row), dx.row(row, patch.len()));
         let (mean, scale) = (splat::<T, _>(simd, means[row]), splat::<T, _>(simd, scales[row]));
         let (drift, slope) = (splat::<T, _>(simd, drifts[row]), splat::<T, _>(simd, slopes[row]));
         each::<_, T>(
@@ -244,10 +167,11 @@ fn project<T: Lane>(
             x.len(),
             #[inline(always)]
             |at| {
+                at.prefetch(x, patch.ahead);
                 at.prefetch(dy, patch.ahead);
                 let dy =
                     if weight.is_empty() { at.read(dy) } else { at.read(dy) * at.read(weight) };
-                at.write(dx, (dy - drift - (at.read(x) - mean) * slope) * scale);
+                dx.put(at, (dy - drift - (at.read(x) - mean) * slope) * scale);
             },
         );
     })

@@ -1,14 +1,17 @@
 //! Softmax, its gradient, and cross-entropy.
 
+use std::mem::MaybeUninit;
+
 use ebbtide_core::device::Operand;
 use ebbtide_core::internal::Role;
 
-use super::group::{Group, Input, Patch, PerRow, ROWS, Rows};
+use super::group::{Group, Input, Patch, PerRow, ROWS, Rows, SHORT, Target};
 use super::splat;
 use crate::number::with_real;
 use crate::operands::{Operands, Sink};
 use crate::simd::lanes::{Lane, each, fold, sums};
-use crate::simd::{Vector, vectorized};
+use crate::simd::{Isa, Vector, prefetch, vectorized};
+use crate::strided::copy;
 use crate::work::{Arena, Crew, Needs, Routine};
 
 /// Each row's largest element. With a NaN it may be any, since the row's results are then NaN.
@@ -66,11 +69,16 @@ fn find_logs<T: Lane>(group: &mut Group<'_, '_, T>, peaks: &PerRow) -> PerRow {
 }
 
 /// Sets `y = exp(x - peak)`, and then divides each row by its `1 + excess`, or else by its sum.
-fn exponentiate<T: Lane>(patch: &Patch<'_, T>, y: &mut [T], peaks: &PerRow, excess: Option<f64>) {
+fn exponentiate<T: Lane>(
+    patch: &Patch<'_, T>,
+    mut y: Target<'_, T>,
+    peaks: &PerRow,
+    excess: Option<f64>,
+) {
     vectorized!(|simd| {
         let (len, mut scales) = (patch.len(), [T::ONE; ROWS]);
         let scales = &mut scales[..patch.rows];
-        for (row, (total, y)) in scales.iter_mut().zip(y.chunks_mut(len)).enumerate() {
+        for (row, (total, y)) in scales.iter_mut().zip(y.values.chunks_mut(len)).enumerate() {
             let (x, peak) = (patch.row(0, row), splat::<T, _>(simd, peaks[row]));
             [*total] = sums::<_, T, 1>(
                 simd,
@@ -88,16 +96,68 @@ fn exponentiate<T: Lane>(patch: &Patch<'_, T>, y: &mut [T], peaks: &PerRow, exce
             Some(excess) => scales[0] = T::narrow((1.0 + excess).recip()),
             None => scales.iter_mut().for_each(|total| *total = T::ONE / *total),
         }
-        for (&scale, y) in scales.iter().zip(y.chunks_mut(len)) {
-            let scale = Vector::splat(simd, scale);
+        for (row, &scale) in scales.iter().enumerate() {
+            let (scale, mut y) = (Vector::splat(simd, scale), y.row(row, len));
             each::<_, T>(
                 simd,
                 len,
                 #[inline(always)]
-                |at| at.write(y, at.read(y) * scale),
+                |at| y.put(at, at.read(y.values) * scale),
             );
         }
     })
+}
+
+/// The softmax of short rows, a column at a time.
+fn softmax_across<T: Lane>(patch: &Patch<'_, T>, mut y: Target<'_, T>) {
+    let (shape @ [rows, len], mut room) =
+        ([patch.rows, patch.len()], [MaybeUninit::uninit(); SHORT]);
+    let columns = patch.turn(&mut room);
+    let (all, next) = (&mut *columns, patch.inputs[0].as_ptr().wrapping_add(patch.ahead));
+    vectorized!(|simd| softmax_of_columns(simd, all, rows, next));
+    copy((columns.as_flattened(), [1, ROWS]), (y.values, [len, 1]), shape);
+    vectorized!(|simd| y.row(0, rows * len).put_values(simd));
+}
+
+/// Replaces each of so many rows by its softmax, and starts to load as much from `next` on.
+#[inline(always)]
+fn softmax_of_columns<S: Isa, T: Lane>(
+    simd: S,
+    columns: &mut [[T; ROWS]],
+    rows: usize,
+    mut next: *const T,
+) {
+    // Several vectors at once hide each other's latency.
+    const WAYS: usize = 4;
+    let lanes = T::Vector::<S>::LANES;
+    for first in (0..rows.min(ROWS).div_ceil(WAYS * lanes)).map(|index| index * WAYS * lanes) {
+        let mut peaks = [T::Vector::splat(simd, T::LOWEST); WAYS];
+        let mut totals = [splat::<T, S>(simd, 0.0); WAYS];
+        for column in &*columns {
+            for (way, peak) in peaks.iter_mut().enumerate() {
+                let x = Vector::read(simd, column, first + way * lanes);
+                *peak = peak.if_less(x, x, *peak);
+            }
+        }
+        for column in &mut *columns {
+            for (way, total) in totals.iter_mut().enumerate() {
+                prefetch(next);
+                let x = T::Vector::read(simd, column, first + way * lanes);
+                let term = T::exps(simd, x - peaks[way]);
+                term.write(column, first + way * lanes);
+                (*total, next) = (*total + term, next.wrapping_add(lanes));
+            }
+        }
+        for total in &mut totals {
+            *total = splat::<T, S>(simd, 1.0) / *total;
+        }
+        for column in &mut *columns {
+            for (way, &scale) in totals.iter().enumerate() {
+                let at = first + way * lanes;
+                (T::Vector::read(simd, column, at) * scale).write(column, at);
+            }
+        }
+    }
 }
 
 pub(crate) struct Softmax {
@@ -112,6 +172,9 @@ impl Softmax {
     }
 
     fn forward<T: Lane>(&self, group: &mut Group<'_, '_, T>, y: Sink<'_>) {
+        if !self.log && self.rows.are_turned() {
+            return group.write(y, &softmax_across);
+        }
         let mut peaks = [0.0; ROWS];
         find_peaks(group, &mut peaks);
         let peaks = &peaks;
@@ -120,15 +183,16 @@ impl Softmax {
             return group.write(y, &|patch, y| exponentiate(patch, y, peaks, excess));
         }
         let logs = &find_logs(group, peaks);
-        group.write(y, &|patch, y| {
-            vectorized!(|simd| for (row, y) in y.chunks_mut(patch.len()).enumerate() {
+        group.write(y, &|patch, mut y| {
+            vectorized!(|simd| for row in 0..patch.rows.min(ROWS) {
+                let mut y = y.row(row, patch.len());
                 let (x, peak) = (patch.row(0, row), splat::<T, _>(simd, peaks[row]));
                 let log = splat::<T, _>(simd, logs[row]);
                 each::<_, T>(
                     simd,
                     x.len(),
                     #[inline(always)]
-                    |at| at.write(y, at.read(x) - peak - log),
+                    |at| y.put(at, at.read(x) - peak - log),
                 );
             })
         });
@@ -149,10 +213,11 @@ impl Softmax {
             })
         });
         let [totals] = &totals;
-        group.write(dx, &|patch, dx| {
-            vectorized!(|simd| for (row, dx) in dx.chunks_mut(patch.len()).enumerate() {
+        group.write(dx, &|patch, mut dx| {
+            vectorized!(|simd| for (row, &total) in totals[..patch.rows].iter().enumerate() {
+                let mut dx = dx.row(row, patch.len());
                 let (y, dy) = (patch.row(0, row), patch.row(1, row));
-                let total = splat::<T, _>(simd, totals[row]);
+                let total = splat::<T, _>(simd, total);
                 each::<_, T>(
                     simd,
                     y.len(),
@@ -161,8 +226,8 @@ impl Softmax {
                         at.prefetch(y, patch.ahead);
                         at.prefetch(dy, patch.ahead);
                         let (y, dy) = (at.read(y), at.read(dy));
-                        at.write(
-                            dx,
+                        dx.put(
+                            at,
                             if log { dy - T::exps(simd, y) * total } else { y * (dy - total) },
                         );
                     },

@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use super::{Isa, vectorized};
+
 /// Bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
@@ -133,7 +135,7 @@ pub(crate) unsafe fn stream(
     upcoming: &mut [Upcoming],
 ) {
     let mut written = 0;
-    for row in 0..rows {
+    vectorized!(|simd| for row in 0..rows {
         // SAFETY: the caller's promise.
         unsafe {
             let (from, to) = (from.add(row * len), to.offset(row as isize * stride));
@@ -141,7 +143,7 @@ pub(crate) unsafe fn stream(
             let start = (to.addr().wrapping_neg() % LINE).min(len);
             let end = len - (len - start) % LINE;
             for at in (start..end).step_by(LINE) {
-                stream_line(from.add(at), to.add(at));
+                stream_line(simd, from.add(at), to.add(at));
                 written += LINE;
                 if written % BURST == 0 {
                     upcoming.iter_mut().for_each(Upcoming::step);
@@ -152,24 +154,17 @@ pub(crate) unsafe fn stream(
                 to.add(at).copy_from_nonoverlapping(from.add(at), count);
             }
         }
-    }
+    })
 }
 
 /// # Safety
 /// As for [`stream`] of one line, and `to` starts one.
 #[inline(always)]
-unsafe fn stream_line(from: *const u8, to: *mut u8) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        cfg_select! {
-            target_arch = "x86_64" => {
-                use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-                for at in [0, 16, 32, 48] {
-                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
-                }
-            }
-            _ => { to.copy_from_nonoverlapping(from, LINE) }
-        }
+unsafe fn stream_line<S: Isa>(simd: S, from: *const u8, to: *mut u8) {
+    let len = size_of::<S::f32s>();
+    for at in (0..LINE / len).map(|index| index * len) {
+        // SAFETY: the caller's promise.
+        unsafe { simd.stream(from.add(at), to.add(at), len) };
     }
 }
 

@@ -93,6 +93,17 @@ impl<S: Isa> At<S> {
         }
     }
 
+    /// As [`write`](Self::write), past the caches.
+    ///
+    /// # Safety
+    /// The row is whole cache lines, and [`fence`](super::fence) is called before it is used.
+    #[inline(always)]
+    pub(crate) unsafe fn stream<T: Lane>(self, row: &mut [T], values: T::Vector<S>) {
+        let to = &mut row[self.start..][..T::Vector::<S>::LANES];
+        // SAFETY: the caller's promise, and a vector divides a line.
+        unsafe { values.store_as(T::DTYPE, to.as_mut_ptr().cast(), true) }
+    }
+
     /// Starts to load what lies so many elements further on.
     #[inline(always)]
     pub(crate) fn prefetch<T>(self, row: &[T], ahead: usize) {

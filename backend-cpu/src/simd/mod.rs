@@ -26,6 +26,12 @@ pub(crate) trait Isa: pulp::Simd {
         evens::<_, f32>(pair)
     }
 
+    /// Likewise of doubles.
+    #[inline(always)]
+    fn evens_f64(self, pair: [Self::f64s; 2]) -> Self::f64s {
+        evens::<_, f64>(pair)
+    }
+
     /// Widens one vector of IEEE halves.
     ///
     /// # Safety
@@ -43,6 +49,26 @@ pub(crate) trait Isa: pulp::Simd {
         for (to, &value) in to.iter_mut().zip(values) {
             *to = half::f16::from_f32(value).to_bits();
         }
+    }
+
+    /// Rounds one vector to brain floats.
+    #[inline(always)]
+    fn store_bf16(self, values: Self::f32s, to: &mut [u16]) {
+        let values: &[f32] = bytemuck::cast_slice(std::slice::from_ref(&values));
+        for (to, &value) in to.iter_mut().zip(values) {
+            *to = math::f32_to_bf16(value);
+        }
+    }
+
+    /// Copies the bytes of a vector or of half of one, past the caches where the machine can.
+    ///
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`], `to` is a multiple of `len`, and [`fence`] is called
+    /// before it is used.
+    #[inline(always)]
+    unsafe fn stream(self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(from, len) }
     }
 
     /// Widens one vector of brain floats.

@@ -23,8 +23,20 @@ pub(crate) trait Vector<S: Isa, T>:
     /// `then` where `self < other`, and `otherwise` elsewhere.
     fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
 
+    /// As [`Number::or_nan`](crate::number::Number::or_nan).
+    fn or_nan(self, other: Self) -> Self;
+
     /// NaN if either is.
-    fn larger(self, other: Self) -> Self;
+    #[inline(always)]
+    fn larger(self, other: Self) -> Self {
+        self.if_less(other, other, self).or_nan(other)
+    }
+
+    /// NaN if either is.
+    #[inline(always)]
+    fn smaller(self, other: Self) -> Self {
+        other.if_less(self, other, self).or_nan(other)
+    }
 
     /// The even lanes of `self` and then of `next`.
     fn evens(self, next: Self) -> Self;
@@ -32,6 +44,19 @@ pub(crate) trait Vector<S: Isa, T>:
     /// # Safety
     /// `from` is readable for `LANES` elements.
     unsafe fn load(simd: S, from: *const T) -> Self;
+
+    /// Loads every second element.
+    ///
+    /// # Safety
+    /// `from` is readable up to the last of them.
+    #[inline(always)]
+    unsafe fn load_evens(simd: S, from: *const T) -> Self {
+        // SAFETY: the caller's promise. The second vector stops short of the element after the last.
+        unsafe {
+            let second = std::slice::from_raw_parts(from.add(Self::LANES), Self::LANES - 1);
+            Self::load(simd, from).evens(Self::read_first(simd, second))
+        }
+    }
 
     /// Loads elements stored as `dtype`, whose compute type is `T`.
     ///
@@ -42,6 +67,12 @@ pub(crate) trait Vector<S: Isa, T>:
     /// # Safety
     /// `to` is writable for `LANES` elements.
     unsafe fn store(self, to: *mut T);
+
+    /// Stores it as `dtype`, whose compute type is `T`, and past the caches if `streamed`.
+    ///
+    /// # Safety
+    /// `to` is writable for `LANES` such elements, and if `streamed` is as for [`Isa::stream`].
+    unsafe fn store_as(self, dtype: DType, to: *mut u8, streamed: bool);
 
     /// `from`, which is at most a vector long, and then zeros.
     fn read_first(simd: S, from: &[T]) -> Self;
@@ -70,7 +101,7 @@ macro_rules! vector {
         compare $less:ident, $equal:ident, $select:ident, evens $evens:expr;
         masked $mask:ident, $masked_load:ident, $masked_store:ident;
         operators $($trait:ident::$method:ident = $op:ident),*;
-        halves $($half:ident = $load:ident),*
+        halves $($half:ident = $load:ident / $store:ident),*
     ) => {
         #[derive(Clone, Copy)]
         pub(crate) struct $name<S: Isa>(pub(crate) S, pub(crate) S::$register);
@@ -108,9 +139,9 @@ macro_rules! vector {
             }
 
             #[inline(always)]
-            fn larger(self, other: Self) -> Self {
-                let (simd, larger) = (self.0, self.if_less(other, other, self));
-                Self(simd, simd.$select(simd.$equal(other.1, other.1), larger.1, other.1))
+            fn or_nan(self, other: Self) -> Self {
+                let (simd, nan) = (self.0, self.0.$splat(<$type>::from_bits(!0)));
+                Self(simd, simd.$select(simd.$equal(other.1, other.1), self.1, nan))
             }
 
             #[inline(always)]
@@ -151,6 +182,23 @@ macro_rules! vector {
             }
 
             #[inline(always)]
+            unsafe fn store_as(self, dtype: DType, to: *mut u8, streamed: bool) {
+                #[allow(unused_mut, reason = "only `f32` has halves")]
+                let (simd, mut register) = (self.0, [self.1]);
+                $(if dtype == DType::$half {
+                    simd.$store(self.1, &mut bytemuck::cast_slice_mut(&mut register)[..S::$lanes]);
+                })*
+                let (from, len) = (register.as_ptr().cast(), S::$lanes * dtype.size());
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match streamed {
+                        true => simd.stream(from, to, len),
+                        false => to.copy_from_nonoverlapping(from, len),
+                    }
+                }
+            }
+
+            #[inline(always)]
             unsafe fn store(self, to: *mut $type) {
                 // SAFETY: the caller's promise.
                 unsafe { to.cast::<S::$register>().write_unaligned(self.1) }
@@ -164,12 +212,12 @@ vector! {
     compare less_than_f32s, equal_f32s, select_f32s, evens Isa::evens;
     masked mask_between_m32s, mask_load_ptr_f32s, mask_store_ptr_f32s;
     operators Add::add = add_f32s, Sub::sub = sub_f32s, Mul::mul = mul_f32s, Div::div = div_f32s;
-    halves F16 = load_f16, BF16 = load_bf16
+    halves F16 = load_f16 / store_f16, BF16 = load_bf16 / store_bf16
 }
 
 vector! {
     F64s(f64, f64s, F64_LANES): splat_f64s, mul_add_e_f64s, reduce_sum_f64s,
-    compare less_than_f64s, equal_f64s, select_f64s, evens |_, pair| super::evens::<_, f64>(pair);
+    compare less_than_f64s, equal_f64s, select_f64s, evens Isa::evens_f64;
     masked mask_between_m64s, mask_load_ptr_f64s, mask_store_ptr_f64s;
     operators Add::add = add_f64s, Sub::sub = sub_f64s, Mul::mul = mul_f64s, Div::div = div_f64s;
     halves

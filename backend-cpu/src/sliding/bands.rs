@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::operands::Source;
 use crate::simd::Upcoming;
+use crate::work::part;
 
 /// Some whole images, some whole rows of one image, or part of one row.
 #[derive(Clone)]
@@ -70,17 +71,6 @@ impl Bands {
             [0, 1, 2].map(|at| part(place[at], self.grid[at], self.units()[at]));
         Band { images, rows, cols: cols.start * self.unit..self.total[2].min(cols.end * self.unit) }
     }
-}
-
-/// The `index`-th of `count` parts of `0..total`, whose lengths differ by at most one.
-pub(crate) fn part(index: usize, count: usize, total: usize) -> Range<usize> {
-    let edge = |index: usize| total / count * index + index.min(total % count);
-    edge(index)..edge(index + 1)
-}
-
-/// The length of the fewest even pieces of `total` that are no longer than `most`, or than 1.
-pub(crate) fn even(total: usize, most: usize) -> usize {
-    total.div_ceil(total.div_ceil(most.max(1)))
 }
 
 /// Whether so many tasks leave some of the threads idle for long.

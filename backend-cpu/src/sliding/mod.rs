@@ -10,7 +10,7 @@ use ebbtide_core::internal::Role;
 use ebbtide_core::kernel::Window;
 
 pub(crate) use axis::{Axis, Direction};
-pub(crate) use bands::{Band, Bands, Planes, even, is_uneven, memory, part};
+pub(crate) use bands::{Band, Bands, Planes, is_uneven, memory};
 pub(crate) use shifted::{Shifted, Use};
 
 use crate::operands::{Operands, Source};

@@ -189,7 +189,7 @@ fn rows_and_channels(_: &Context) -> Result<()> {
 fn reductions(_: &Context) -> Result<()> {
     let (alone, shared) = (threads(1)?, threads(5)?);
     for [kept, reduced] in
-        [[1, 300_001], [3, 70_001], [40, 5000], [5000, 70], [60_000, 3], [7001, 19]]
+        [[1, 300_001], [3, 70_001], [40, 5000], [5000, 70], [2100, 70], [60_000, 3], [7001, 19]]
     {
         let whole = Tensor::randint([kept, reduced], 0, 1000, DType::I32, &shared)?;
         let values = whole.to_vec::<i32>()?;

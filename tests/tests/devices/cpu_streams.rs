@@ -9,12 +9,15 @@ pub fn tests() -> Vec<Test> {
     tests![
         rows_of_every_length => Cpu,
         rows_of_halves => Cpu,
+        groups_of_channels => Cpu,
         streamed_rows_have_the_same_bits => Cpu,
         transposes_of_every_element_size => Cpu,
         short_rows_of_every_element_size => Cpu,
         reductions_of_views => Cpu,
         extremes_find_a_nan_anywhere => Cpu,
         a_fused_map_has_the_bits_of_its_steps => Cpu,
+        short_scans_and_sorts => Cpu,
+        a_sum_of_rounded_products => Cpu,
         long_scans => Cpu,
         long_sorts => Cpu,
         the_top_of_many_short_lanes => Cpu,
@@ -60,12 +63,31 @@ fn rows_of_halves(_: &Context) -> Result<()> {
 
 /// An output of 32 MiB passes the caches of any machine that can, and one under 2 MiB never does.
 fn streamed_rows_have_the_same_bits(cx: &Context) -> Result<()> {
-    let few = Tensor::randn([410, 1031], DType::F32, cx)?;
-    let repeat = |x: &Tensor| x.broadcast_to([20, 410, 1031]);
-    let many = repeat(&few)?.contiguous()?;
-    assert_same(&many.softmax(-1)?, &repeat(&few.softmax(-1)?)?)?;
-    assert_same(&many.rms_norm(None, 1e-5)?, &repeat(&few.rms_norm(None, 1e-5)?)?)?;
-    assert_same(&many.tanh()?, &repeat(&few.tanh()?)?)
+    // Only rows of whole cache lines go there straight from registers.
+    for shape @ [rows, len] in [[410, 1031], [410, 1024]] {
+        let few = Tensor::randn(shape, DType::F32, cx)?;
+        let repeat = |x: &Tensor| x.broadcast_to([20, rows, len]);
+        let (many, row) = (repeat(&few)?.contiguous()?, few.slice(0)?);
+        assert_same(&many.softmax(-1)?, &repeat(&few.softmax(-1)?)?)?;
+        assert_same(&many.rms_norm(None, 1e-5)?, &repeat(&few.rms_norm(None, 1e-5)?)?)?;
+        let chain = |x| Tensor::map([x, &row], |[x, row]| (x + row).tanh());
+        assert_same(&chain(&many)?, &repeat(&chain(&few)?)?)?;
+    }
+    Ok(())
+}
+
+/// Unrecorded, a group norm is one kernel.
+fn groups_of_channels(cx: &Context) -> Result<()> {
+    for shape @ [_, channels, _] in [[40, 3, 17], [5, 12, 81], [2, 6, 3001], [1, 3, 40_001]] {
+        agree_with_lowered([&shape, &[channels], &[channels]], &|[x, weight, bias]| {
+            x.group_norm(3, Some(weight), Some(bias), 1e-5)
+        })?;
+    }
+    let [few, weight] = [&[1, 8, 4096][..], &[8]].map(|shape| Tensor::randn(shape, DType::F32, cx));
+    let (few, weight) = (few?, weight?);
+    let repeat = |x: &Tensor| x.broadcast_to([256, 8, 4096]);
+    let norm = |x: &Tensor| x.group_norm(2, Some(&weight), None, 1e-5);
+    assert_same(&norm(&repeat(&few)?)?, &repeat(&norm(&few)?)?)
 }
 
 fn transposes_of_every_element_size(cx: &Context) -> Result<()> {
@@ -164,6 +186,31 @@ fn a_fused_map_has_the_bits_of_its_steps(_: &Context) -> Result<()> {
             for (fused, steps) in fused.iter().zip(&steps) {
                 assert_same(&flat(fused)?, steps)?;
             }
+        }
+    }
+    Ok(())
+}
+
+/// The map runs inside the sum, and only its output is narrow.
+fn a_sum_of_rounded_products(cx: &Context) -> Result<()> {
+    let [a, b] = [(); 2].map(|()| Tensor::randn([20_000], DType::F32, cx).unwrap());
+    let sum = || (&a * &b)?.cast(DType::BF16)?.sum(..);
+    assert_same(&cx.deferred(sum)?, &sum()?)
+}
+
+fn short_scans_and_sorts(cx: &Context) -> Result<()> {
+    for len in [2, 7, 8, 9, 24, 25, 32, 33, 48, 49] {
+        let whole = Tensor::randint([301, len], -9, 9, DType::I32, cx)?;
+        let (values, mut order) = (whole.to_vec::<i32>()?, Vec::new());
+        for row in values.chunks(len) {
+            let mut positions = Vec::from_iter(0..len as i32);
+            positions.sort_by_key(|&at| row[at as usize]);
+            order.extend(positions);
+        }
+        for dtype in [DType::F32, DType::F64, DType::F16] {
+            let x = whole.cast(dtype)?;
+            assert_eq!(x.argsort(1, false)?.to_vec::<i32>()?, order, "{dtype} rows of {len}");
+            assert_same(&x.cumsum(1)?, &whole.cumsum(1)?.cast(dtype)?)?;
         }
     }
     Ok(())

@@ -14,6 +14,8 @@ pub fn tests() -> Vec<Test> {
         any_convolution => Cpu,
         winograd_convolutions => Cpu,
         narrow_groups => Cpu,
+        wide_depthwise_planes => Cpu,
+        windows_of_one_pixel => Cpu,
         any_pooling => Cpu,
         batch_norms => Cpu,
         an_infinity_stays_in_its_windows => Cpu,
@@ -153,6 +155,44 @@ fn narrow_groups(_: &Context) -> Result<()> {
     for plane in [[50, 61], [2, 1100]] {
         let options = ConvOptions::new().padding(1).groups(19);
         rig.convolve([[2, 19, plane[0], plane[1]], [19, 1, 3, 3]], options, DType::F16)?;
+    }
+    Ok(())
+}
+
+/// Planes of whole vectors are read in place, unless their channels would collide in the caches.
+fn windows_of_one_pixel(_: &Context) -> Result<()> {
+    let rig = Rig::new(7)?;
+    let cases = [
+        ([1, 600, 4, 20], 7, 1),
+        ([3, 12, 28, 28], 20, 4),
+        ([2, 70, 48, 33], 9, 1),
+        ([2, 5, 16, 32], 3, 1),
+    ];
+    for (shape, outputs, groups) in cases {
+        for dtype in [DType::F32, DType::F64] {
+            let inputs = rig.draw(&[&shape, &[outputs, shape[1] / groups, 1, 1]], dtype)?;
+            rig.agree(&format!("{shape:?}"), &inputs, &|t| {
+                t[0].conv2d(&t[1], None, ConvOptions::new().groups(groups))
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn wide_depthwise_planes(_: &Context) -> Result<()> {
+    let rig = Rig::new(8)?;
+    let cases = [
+        ([2, 3, 19, 24], 3, 1),
+        ([1, 9, 8, 57], 3, 2),
+        ([1, 2, 21, 37], 5, 0),
+        ([2, 1, 9, 33], 7, 3),
+        ([1, 2, 3, 20], 3, 4),
+    ];
+    for (shape @ [_, channels, ..], size, padding) in cases {
+        let inputs = rig.draw(&[&shape, &[channels, 1, size, size], &[channels]], DType::F32)?;
+        rig.agree(&format!("{shape:?} under {size}"), &inputs, &|t| {
+            t[0].conv2d(&t[1], Some(&t[2]), ConvOptions::new().padding(padding).groups(channels))
+        })?;
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ mod conformance;
 mod cpu_kernels;
 mod cpu_products;
 mod cpu_streams;
+mod cpu_views;
 mod cpu_windows;
 mod cuda_attention;
 mod cuda_convolutions;
@@ -53,7 +54,7 @@ fn main() -> std::process::ExitCode {
         conformance::tests(),
         cpu_kernels::tests(),
         cpu_products::tests(),
-        cpu_streams::tests(),
+        cpu_streams::tests(), cpu_views::tests(),
         cpu_windows::tests(),
         cuda_attention::tests(),
         cuda_convolutions::tests(),

@@ -19,9 +19,9 @@ use crate::conv::{Geometry, Method, pairing};
 use crate::number::Real;
 use crate::operands::Operands;
 use crate::simd::{Pairs, Upcoming};
-use crate::sliding::{Band, Direction, Shifted, Use, VECTOR, even, memory, odd, part, whole};
+use crate::sliding::{Band, Direction, Shifted, Use, VECTOR, memory, odd, whole};
 use crate::strided::{coordinates, copy};
-use crate::work::{Arena, Crew, Needs, piece, pieces};
+use crate::work::{Arena, Crew, Needs, even, part, piece, pieces};
 
 /// The most outputs in a task. They all use one copy of the input, which can be costly to make.
 const OUTPUTS: usize = 256;

@@ -14,9 +14,9 @@ use crate::conv::transpose::transpose;
 use crate::conv::{Geometry, Method};
 use crate::operands::Operands;
 use crate::simd::Upcoming;
-use crate::sliding::{VECTOR, even, odd, part, whole};
+use crate::sliding::{VECTOR, odd, whole};
 use crate::strided::coordinates;
-use crate::work::{Arena, Crew, Needs, piece};
+use crate::work::{Arena, Crew, Needs, even, part, piece};
 
 /// The most tiles in a band.
 const TILES: usize = 64;

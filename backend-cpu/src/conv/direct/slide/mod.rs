@@ -17,9 +17,9 @@ use crate::conv::tile::{Products, ROWS, Term, Terms, steps};
 use crate::conv::{Geometry, Method, Pass, pairing};
 use crate::number::Real;
 use crate::operands::{Operands, Source};
-use crate::simd::{Pairs, Upcoming};
-use crate::sliding::{Band, Direction, Planes, Shifted, Use, VECTOR, even, is_uneven, memory, odd};
-use crate::work::{Arena, Crew, GRAIN, Needs, piece, pieces};
+use crate::simd::{LINE, Pairs, Upcoming};
+use crate::sliding::{Band, Direction, Planes, Shifted, Use, VECTOR, is_uneven, memory, odd};
+use crate::work::{Arena, Crew, GRAIN, Needs, even, piece, pieces, with_next};
 
 /// Result channels whose weights are at hand at once.
 const BLOCK: usize = 8 * ROWS;
@@ -39,6 +39,8 @@ pub(super) struct Slide<T> {
     bundle: usize,
     /// If given, each even summed channel of a slab is paired with the next.
     pairs: Option<Pairs>,
+    /// Whether the source lies as its copy would, but for the distance between channels.
+    in_place: bool,
     compute: PhantomData<T>,
 }
 
@@ -87,6 +89,7 @@ impl<T: Real> Slide<T> {
             share,
             bundle: 1,
             pairs,
+            in_place: false,
             compute: PhantomData,
         };
         if slab == summed && results <= BLOCK {
@@ -106,7 +109,19 @@ impl<T: Real> Slide<T> {
                 _ => break,
             }
         }
+        // Channels that lie a multiple of 2 KiB apart would share a few sets of the caches.
+        let plane = sliding.input_len() * size_of::<T>();
+        this.in_place = sliding.is_identity()
+            && geometry.dtype == T::DTYPE
+            && this.layout.bands.shape()[0] == 1
+            && sliding.input_len().is_multiple_of(VECTOR)
+            && !plane.is_multiple_of(32 * LINE);
         this
+    }
+
+    /// From one channel to the next, as the tiles see them.
+    fn channel_len(&self) -> usize {
+        if self.in_place { self.geometry.sliding.input_len() } else { self.layout.channel_len() }
     }
 
     /// Summed channels in a term.
@@ -155,7 +170,7 @@ impl<T: Real> Slide<T> {
     fn lens(&self) -> [usize; 4] {
         let [down, across] = self.layout.axes.map(|axis| axis.classes());
         [
-            self.bundle * self.slab * self.layout.channel_len(),
+            if self.in_place { 0 } else { self.bundle * self.slab * self.channel_len() },
             down * across * self.sums_strides()[0] + VECTOR,
             self.geometry.if_half(self.bundle * self.weights_shape()[0] * self.weights_pitch()),
             self.geometry.if_half(2 * self.layout.row_len()),
@@ -176,10 +191,7 @@ impl<T: Real> Slide<T> {
             }
             for at in taps..own.len() {
                 let [weight, value] = own[at - taps];
-                own[at] = [
-                    weight + self.unit() * stride,
-                    value + self.unit() * self.layout.channel_len(),
-                ];
+                own[at] = [weight + self.unit() * stride, value + self.unit() * self.channel_len()];
             }
         }
     }
@@ -187,6 +199,27 @@ impl<T: Real> Slide<T> {
     /// The tensor's channels for some of each group's `len`.
     fn channels(groups: &Range<usize>, len: usize, some: &Range<usize>) -> Range<usize> {
         groups.start * len + some.start..(groups.end - 1) * len + some.end
+    }
+
+    /// What a band reads of the channels of so many groups, each with a slab of `len`.
+    fn load<'a>(
+        &self,
+        source: (Source<'a>, Planes),
+        (band, channels): (&Band, Range<usize>),
+        [groups, len]: [usize; 2],
+        copy: &'a mut [T],
+    ) -> &'a [T] {
+        if self.in_place {
+            let start = source.1.at(band.images.start, channels.start, [0, band.cols.start]);
+            return &source.0.elements()[start..];
+        }
+        self.layout.load(source, (band, channels), T::ZERO, copy);
+        if self.pairs.is_some() {
+            let channel = self.channel_len();
+            let each = copy.chunks_mut(len * channel).take(groups);
+            pairing::fold(each.flat_map(|group| group.chunks_mut(2 * channel)), channel, channel);
+        }
+        copy
     }
 
     fn compute(
@@ -202,12 +235,7 @@ impl<T: Real> Slide<T> {
         let (height, size) = (even(self.share, BLOCK), all.weights.dtype.size());
         for slab in pieces(0..self.summed, self.slab) {
             let channels = Self::channels(groups, self.summed, &slab);
-            self.layout.load(all.source, (band, channels), T::ZERO, copy);
-            if self.pairs.is_some() {
-                let len = self.layout.channel_len();
-                let each = copy.chunks_mut(slab.len() * len).take(groups.len());
-                pairing::fold(each.flat_map(|group| group.chunks_mut(2 * len)), len, len);
-            }
+            let values = self.load(all.source, (band, channels), [groups.len(), slab.len()], copy);
             let is_last = slab.end == self.summed;
             let after = match is_last {
                 true => next.map(|next| (next, 0..self.slab)),
@@ -264,7 +292,7 @@ impl<T: Real> Slide<T> {
                                 weights,
                                 [self.geometry.outputs * pitch, self.weights_strides()[0]],
                             ),
-                            right: (copy, self.summed * self.layout.channel_len()),
+                            right: (values, self.summed * self.channel_len()),
                             terms: Terms::new(terms),
                             pairs: self.pairs,
                         };
@@ -299,10 +327,14 @@ impl<T: Real> Method for Slide<T> {
         let all = Launched { source, weights: operands.input(Role::Weight), output, terms };
         crew.split(self.tasks(), GRAIN, &|tasks, mut arena| {
             let mut buffers = arena.take(self.lens());
-            let mut tasks = tasks.map(|index| self.task(index)).peekable();
-            while let Some(task) = tasks.next() {
-                self.compute(&all, &task, tasks.peek(), &mut buffers);
-            }
+            with_next(
+                tasks,
+                self.tasks(),
+                |index| self.task(index),
+                |task, next| {
+                    self.compute(&all, &task, next, &mut buffers);
+                },
+            );
         });
         true
     }

@@ -6,7 +6,7 @@ use super::{BLOCK, Slide};
 use crate::conv::{Geometry, Pass, pairing, view};
 use crate::number::Real;
 use crate::operands::Source;
-use crate::sliding::even;
+use crate::work::even;
 
 impl<T: Real> Slide<T> {
     /// The order of the weight's axes, for a pair that is result channels and then summed ones.
