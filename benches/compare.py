@@ -40,8 +40,9 @@ FEWEST_ON_A_GPU = 11
 # Before each turn, as in `ebbtide bench`, since idle threads and caches take a while to come back.
 WARM_UP_MS = 100
 
-# Without --rounds, a workload that has taken this long stops after its second round.
-ROUNDS, SLOW_SECONDS = 3, 20
+# Without --rounds, a workload stops early once it has had so many rounds and taken so many seconds.
+# A shared machine's speed changes from one second to the next, so short workloads need many.
+ROUNDS, ENOUGH = 11, [(2, 20), (3, 14)]
 
 
 class Contest:
@@ -75,7 +76,8 @@ class Contest:
                 for worker in workers:
                     self.load(worker, path)
             for number in range(rounds or ROUNDS):
-                if not rounds and number >= 2 and time.monotonic() - start > SLOW_SECONDS:
+                taken = time.monotonic() - start
+                if not rounds and any(number >= n and taken > seconds for n, seconds in ENOUGH):
                     break
                 self.round(number)
             self.check_outputs()

@@ -23,7 +23,7 @@ from results import TOLERANCES
 from runners import Failure, Worker
 from sweep_cases import Case, cases
 
-ROUNDS, TURN_MS = 2, 40
+ROUNDS, TURN_MS = 4, 30
 FEWEST_SAMPLES, MOST_SAMPLES = 2, 1000
 # Idle threads spin for some milliseconds, and would take a core from the other library's turn.
 PAUSE_SECONDS = 0.01
