@@ -198,7 +198,9 @@ impl Cpu {
             };
             let block = CpuBuffer::address(span, self.id)?;
             let (dtype, offset) = (operand.dtype, operand.layout.offset());
-            bound.push(Bound { operand, block, size: span.size(), dtype, offset });
+            // Loops take whole vectors wherever their slice allows, so it ends with the operand.
+            let size = span.size().min(operand.layout.extent().end.max(offset) * dtype.size());
+            bound.push(Bound { operand, block, size, dtype, offset });
         }
         let (bound_inputs, bound_outputs) = bound.split_at(inputs.len());
         let operands = Operands(kernel.named(bound_inputs, bound_outputs));

@@ -1,6 +1,6 @@
 //! A launch's memory as kernels see it: inputs to read, and outputs that tasks write in parts.
 //!
-//! Positions count elements and are checked against the operand's block.
+//! Positions count elements and are checked against the operand's block, up to its last element.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -18,7 +18,7 @@ use crate::strided::copy_block;
 /// The most strided elements that are read at once.
 pub(crate) const BLOCK: usize = 4096;
 
-/// An operand with the address and size of its block.
+/// An operand with the address of its block, and the bytes from there to its own end.
 #[derive(Clone, Copy)]
 pub(crate) struct Bound<'a> {
     pub(crate) operand: &'a Operand,
