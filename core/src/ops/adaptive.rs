@@ -9,6 +9,8 @@ use crate::{DType, Device, Expr, Op, Pair, PoolOptions, Result, Tensor, keepdim,
 
 /// Up to so many long windows are summed in place, with a launch each. More are gathered first.
 const FEW: usize = 16;
+/// The most pixels in a plane that is worth transposing first.
+const SMALL_PLANE: usize = 4096;
 
 /// The input positions that each of `outputs` windows covers.
 fn windows(len: usize, outputs: usize) -> impl Iterator<Item = Range<usize>> + Clone {
@@ -42,14 +44,27 @@ impl Tensor {
         if (0..2).all(|axis| input[axis] % size[axis] == 0) {
             return self.pool(kind, PoolOptions::new([input[0] / size[0], input[1] / size[1]]));
         }
-        let (wide, down) = (self.cast(self.dtype().compute())?, self.rank() - 2);
+        let wide = self.cast(self.dtype().compute())?;
+        let planes: usize = self.shape()[..self.rank() - 2].iter().product();
+        // Every step is quickest in long rows, so many small planes go side by side.
+        let pooled = if planes > input[1] && input[0] * input[1] <= SMALL_PLANE {
+            let turned = wide.reshape_to(&[planes, input[0], input[1]])?.permute([1, 2, 0])?;
+            let pooled = turned.contiguous()?.windows_from(0, kind, size)?.permute([2, 0, 1])?;
+            pooled.contiguous()?.reshape_to(&self.with_image_size(size))?
+        } else {
+            wide.windows_from(self.rank() - 2, kind, size)?
+        };
+        pooled.cast(self.dtype())
+    }
+
+    /// Pools the axis `down` and the next.
+    fn windows_from(&self, down: usize, kind: PoolKind, size: [usize; 2]) -> Result<Self> {
         // A mean starts with whole rows, which are quick to add. Of equal maxima the first in the
         // order of rows must win, so those start across.
-        let pooled = match kind {
-            PoolKind::Max => wide.window_maxima(down + 1, size[1])?.window_maxima(down, size[0]),
-            _ => wide.window_means(down, size[0])?.window_means(down + 1, size[1]),
-        };
-        pooled?.cast(self.dtype())
+        match kind {
+            PoolKind::Max => self.window_maxima(down + 1, size[1])?.window_maxima(down, size[0]),
+            _ => self.window_means(down, size[0])?.window_means(down + 1, size[1]),
+        }
     }
 
     /// Splits `axis` into windows and their taps. Shorter windows repeat their last position.
@@ -57,11 +72,14 @@ impl Tensor {
         let len = self.shape()[axis];
         // Rounding outwards adds at most one position at each end of a window.
         let taps = len / outputs + (len % outputs).min(2);
+        let mut shape = shape::with(self.shape(), axis, outputs);
+        shape.insert(axis + 1, taps);
+        if len.is_multiple_of(outputs) {
+            return self.reshape_to(&shape);
+        }
         let positions = windows(len, outputs)
             .flat_map(|w| (0..taps).map(move |t| (w.start + t).min(w.end - 1) as i32));
         let positions = Self::from_iter(&[outputs * taps], self.context(), positions)?;
-        let mut shape = shape::with(self.shape(), axis, outputs);
-        shape.insert(axis + 1, taps);
         self.index_select(axis, &positions)?.reshape_to(&shape)
     }
 
@@ -72,7 +90,10 @@ impl Tensor {
 
     fn window_means(&self, axis: usize, outputs: usize) -> Result<Self> {
         let (len, cx, dtype) = (self.shape()[axis], self.context(), self.dtype());
-        let trailing = &[1][..self.rank() - 1 - axis];
+        if len.is_multiple_of(outputs) {
+            return self.window_taps(axis, outputs)?.mean(axis + 1);
+        }
+        let trailing = &[1, 1][..self.rank() - 1 - axis];
         let column = |len: usize, more: &[usize]| [&[len], more, trailing].concat();
         let lens = windows(len, outputs).map(|window| window.len() as i32);
         if outputs <= FEW && len >= 4 * outputs {

@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         nan_is_kept,
         argmax_takes_the_first_of_a_tie,
         topk_of_long_lanes_is_the_start_of_their_sort,
+        many_planes_pool_as_each_does_alone,
         empty_operands_give_zeros_or_nothing,
         reductions_over_an_empty_axis,
         halves_accumulate_in_f32,
@@ -111,6 +112,32 @@ fn topk_of_long_lanes_is_the_start_of_their_sort(cx: &Context) -> Result<()> {
         assert_eq!(x.topk(k, axis)?.1.to_vec::<i32>()?, expected.to_vec::<i32>()?);
     }
     assert_eq!(Tensor::zeros([0, 2000], DType::F32, cx)?.topk(3, 1)?.0.shape(), [0, 3]);
+    Ok(())
+}
+
+/// With more planes than columns, adaptive pooling takes them side by side.
+fn many_planes_pool_as_each_does_alone(cx: &Context) -> Result<()> {
+    // Few values, so that maxima tie and the gradient shows which one won.
+    let x = Var::new(Tensor::randint([2, 7, 9, 6], 0, 3, DType::I32, cx)?.cast(DType::F32)?);
+    for (size, is_max) in
+        [[4, 4], [3, 4], [2, 3], [11, 7]].into_iter().flat_map(|size| [(size, true), (size, false)])
+    {
+        let pool = |x: Tensor| match is_max {
+            true => x.adaptive_max_pool2d(size),
+            false => x.adaptive_avg_pool2d(size),
+        };
+        let apart = |x: Tensor| {
+            let each = (0..7).map(|channel| pool(x.narrow(1, channel, 1)?));
+            Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 1)
+        };
+        let together = pool(x.value())?;
+        assert!(together.is_contiguous());
+        parity::check(&together, &apart(x.value())?, Tolerance::default())?;
+        let weights = Tensor::rand(together.shape(), DType::F32, cx)?;
+        let (_, found) = grad(|| (pool(x.get())? * &weights)?.sum(..))?;
+        let (_, expected) = grad(|| (apart(x.get())? * &weights)?.sum(..))?;
+        parity::check(found.get(&x).unwrap(), expected.get(&x).unwrap(), Tolerance::default())?;
+    }
     Ok(())
 }
 
