@@ -147,11 +147,23 @@ pub mod closed {
     }
 }
 
+/// `value` if an `f32` holds it, and else its neighbour whose last bit is 1. The nearest `f32` could
+/// be a tie between two halves when `value` is not, so a half is rounded from this.
+#[inline]
+pub fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if !nearest.is_finite() || f64::from(nearest) == value {
+        return nearest;
+    }
+    let overshot = f64::from(nearest).abs() > value.abs();
+    f32::from_bits((nearest.to_bits() - u32::from(overshot)) | 1)
+}
+
 /// The value of a float dtype that is nearest to `value`.
 pub fn nearest_float(value: f64, dtype: DType) -> f64 {
     match dtype {
-        DType::F16 => f16::from_f64(value).into(),
-        DType::BF16 => bf16::from_f64(value).into(),
+        DType::F16 => f16::from_f32(round_to_odd(value)).into(),
+        DType::BF16 => bf16::from_f32(round_to_odd(value)).into(),
         DType::F32 => (value as f32).into(),
         DType::F64 | DType::I32 | DType::I64 | DType::U32 | DType::U8 | DType::Bool => value,
     }
@@ -160,8 +172,8 @@ pub fn nearest_float(value: f64, dtype: DType) -> f64 {
 /// The bits of [`nearest_float`], as that dtype stores them.
 pub fn float_bits(value: f64, dtype: DType) -> u64 {
     match dtype {
-        DType::F16 => f16::from_f64(value).to_bits().into(),
-        DType::BF16 => bf16::from_f64(value).to_bits().into(),
+        DType::F16 => f16::from_f32(round_to_odd(value)).to_bits().into(),
+        DType::BF16 => bf16::from_f32(round_to_odd(value)).to_bits().into(),
         DType::F32 => (value as f32).to_bits().into(),
         DType::F64 | DType::I32 | DType::I64 | DType::U32 | DType::U8 | DType::Bool => {
             value.to_bits()

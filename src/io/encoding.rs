@@ -8,7 +8,7 @@ use std::path::Path;
 
 use bytemuck::{NoUninit, Pod};
 
-use crate::internal::Listed;
+use crate::internal::{Listed, round_to_odd};
 use crate::{Context, DType, Device, Error, Result, Tensor, bf16, f16};
 
 /// Elements converted at a time: few enough to stay in the cache.
@@ -166,11 +166,15 @@ impl Conversion<'_> {
                 }
             };
         }
+        let for_half = |element| match read(element) {
+            Number::Float(value) => round_to_odd(value),
+            Number::Int(value) => value as f32,
+        };
         match self.dtype.listed() {
             Listed::F32 => self.each(|x| cast!(x, f32)),
             Listed::F64 => self.each(|x| cast!(x, f64)),
-            Listed::F16 => self.each(|x| f16::from_f32(cast!(x, f32))),
-            Listed::BF16 => self.each(|x| bf16::from_f32(cast!(x, f32))),
+            Listed::F16 => self.each(|x| f16::from_f32(for_half(x))),
+            Listed::BF16 => self.each(|x| bf16::from_f32(for_half(x))),
             Listed::I32 => self.each(|x| cast!(x, i32)),
             Listed::I64 => self.each(|x| cast!(x, i64)),
             Listed::U32 => self.each(|x| cast!(x, u32)),

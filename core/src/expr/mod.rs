@@ -15,6 +15,7 @@ use half::{bf16, f16};
 pub(crate) use self::graph::{Compiled, Graph};
 use self::graph::{Definition, Rule, edit};
 pub(crate) use self::stages::Stages;
+use crate::dtype::round_to_odd;
 use crate::kernel::{Binary, Constant, Node, NodeId, Unary};
 use crate::{DType, Result, Scalar, op};
 
@@ -211,8 +212,8 @@ impl Expr {
     pub(crate) fn compare(self, op: Binary, other: Self) -> Self {
         let dtype = self.dtype().or(other.dtype());
         let [a, b] = [self, other].map(|side| match (side.number(), dtype) {
-            (Some(value), Some(DType::F16)) => f16::from_f64(value).into(),
-            (Some(value), Some(DType::BF16)) => bf16::from_f64(value).into(),
+            (Some(value), Some(DType::F16)) => f16::from_f32(round_to_odd(value)).into(),
+            (Some(value), Some(DType::BF16)) => bf16::from_f32(round_to_odd(value)).into(),
             (_, Some(DType::Bool)) => side.typed(DType::Bool).cast(DType::U32),
             _ => side,
         });
@@ -247,6 +248,9 @@ impl Expr {
         };
         let value = match from.compute() == to.compute() {
             true => self.relabel(to),
+            false if from == DType::F64 && matches!(to, DType::F16 | DType::BF16) => {
+                self.round_to_odd().relabel(to)
+            }
             false => Self::apply([self], Takes::Anything, Some(to), |[a]| Node::Cast(a)),
         };
         match to {
@@ -262,6 +266,20 @@ impl Expr {
             | DType::U8
             | DType::Bool => value.wrap(),
         }
+    }
+
+    /// [`round_to_odd`] of an `F64`. No node reads a float's bits, so a tie shows which neighbour is even.
+    fn round_to_odd(self) -> Self {
+        let snap = |x: Self| x.cast(DType::F32).cast(DType::F64);
+        let rounded = self.cast(DType::F32);
+        let (exact, nearest) = (self.detach(), rounded.cast(DType::F64));
+        let near = nearest.detach();
+        // Between a half and one and a half of the gap to either neighbour.
+        let step = (near.abs() * (0.625 * f64::from(f32::EPSILON)))
+            .binary(Binary::Max, f64::from(f32::from_bits(1)).into());
+        let beyond = snap(near + exact.lt(near).where_(-step, step));
+        let shift = beyond - snap((near + beyond) * 0.5);
+        (exact.ne(near) & shift.isfinite()).where_((nearest + shift).cast(DType::F32), rounded)
     }
 
     /// In the type that it is computed in, which costs nothing.

@@ -17,7 +17,7 @@ pub use crate::defer::{at_once, run_pending};
 pub use crate::device::dry::{dry_context, unless_dry};
 pub use crate::device::planning::Planning;
 pub use crate::dtype::closed::{Computed, Listed};
-pub use crate::dtype::{float_bits, nearest_float};
+pub use crate::dtype::{float_bits, nearest_float, round_to_odd};
 pub use crate::fft::roots::root_of_unity;
 pub use crate::journal::Transaction;
 pub use crate::kernel::facts::Writes;

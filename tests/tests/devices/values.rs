@@ -2,10 +2,11 @@
 //!
 //! Views are in `operations`, and fused gradients in `conformance`.
 
+use ebbtide::io::Npy;
 use ebbtide::parity::{self, Lowered, Tolerance};
 use ebbtide::{
-    AttentionOptions, Context, DType, Element, Error, Result, Tensor, Var, f16, grad, grad_with,
-    step,
+    AttentionOptions, Context, DType, Element, Error, Result, Tensor, Var, bf16, f16, grad,
+    grad_with, step,
 };
 use ebbtide_tests::{Backend, Test, tests};
 
@@ -28,6 +29,7 @@ pub fn tests() -> Vec<Test> {
         a_fully_masked_row_gives_zeros,
         integer_edges_have_one_result,
         casts_to_integers_saturate,
+        a_double_is_rounded_once_to_a_half,
         the_last_of_many_elements_is_right,
         counts_past_32_bits_are_right_or_refused,
         offsets_past_32_bits_are_right_or_refused,
@@ -237,6 +239,48 @@ fn casts_to_integers_saturate(cx: &Context) -> Result<()> {
     assert_is(&x.cast(DType::Bool)?, &[true; 4]);
     if cx.info().dtypes.contains(&DType::I64) {
         assert_is(&x.cast(DType::I64)?, &[0, i64::MAX, i64::MIN, -1]);
+    }
+    Ok(())
+}
+
+fn a_double_is_rounded_once_to_a_half(cx: &Context) -> Result<()> {
+    // A device without doubles still meets them in files.
+    let (host, folder) = (ebbtide::open("cpu")?, tempfile::tempdir().unwrap());
+    for (dtype, infinity) in [(DType::F16, 0x7c00), (DType::BF16, 0x7f80u16)] {
+        let value = |bits: u16| match dtype {
+            DType::F16 => f16::from_bits(bits).to_f64(),
+            _ => bf16::from_bits(bits).to_f64(),
+        };
+        let mut cases = vec![(0.0, 0.0), (1e-300, 0.0), (1e300, f64::INFINITY)];
+        // A GPU may flush an `f32` that is subnormal.
+        let least = if dtype == DType::BF16 && cx.info().id != "cpu" { 0x80 } else { 0 };
+        for bits in (least..infinity).step_by(61).chain([0x3bff, 0x3f7f, infinity - 1]) {
+            let (low, high) = (value(bits), value(bits + 1));
+            let gap = if high.is_finite() { high - low } else { low - value(bits - 1) };
+            let tie = low + gap / 2.0;
+            cases.extend([(low, low), (tie, if bits % 2 == 0 { low } else { high })]);
+            for distance in [1e-15, 3e-8, 7e-8, 1.5e-7].map(|share| share * tie) {
+                cases.extend([(tie - distance, low), (tie + distance, high)]);
+            }
+        }
+        let (doubles, nearest): (Vec<f64>, Vec<f64>) =
+            cases.into_iter().flat_map(|(x, y)| [(x, y), (-x, -y)]).unzip();
+        let doubles = Tensor::from_slice(&doubles, [doubles.len()], &host)?;
+        Npy::save(folder.path().join("x"), &doubles)?;
+        let mut results = vec![Npy::open(folder.path().join("x"))?.load_as(dtype, cx)?];
+        if cx.info().dtypes.contains(&DType::F64) {
+            results.push(doubles.to(cx)?.cast(dtype)?);
+            let x = Var::new(Tensor::new([1.0f64, 1.0 + 1e-9, 0.1], cx)?);
+            let (_, grads) = grad(|| x.get().cast(dtype)?.sum(..))?;
+            assert_is(grads.get(&x).unwrap(), &[1.0f64; 3]);
+            assert!(Tensor::new([f64::NAN], cx)?.cast(dtype)?.isnan()?.item::<bool>()?);
+        }
+        for halves in results {
+            let halves = halves.to(&host)?.cast(DType::F64)?.to_vec::<f64>()?;
+            for (index, (half, nearest)) in halves.iter().zip(&nearest).enumerate() {
+                assert_eq!(half.to_bits(), nearest.to_bits(), "{dtype} {index}: {half}, {nearest}");
+            }
+        }
     }
     Ok(())
 }
