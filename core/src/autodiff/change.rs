@@ -51,7 +51,7 @@ impl Change {
         let Set { written, others } = &self.sets[set];
         let written: Vec<&Tensor> = written.iter().map(|id| &*values[id]).collect();
         let all: Vec<&Tensor> = written.iter().copied().chain(others).collect();
-        [self.compiled.select(&all).into_vec(), written]
+        [self.compiled.reads().map(|input| all[input]).collect(), written]
     }
 
     /// The blocks of a launch's inputs and outputs.

@@ -120,6 +120,13 @@ impl Trace {
         Some(Self(Link::Stray(latest)))
     }
 
+    /// Gives that to each of the results.
+    pub(crate) fn pass_stray(inputs: &[&Tensor], results: &mut [Tensor]) {
+        if let Some(stray) = Self::stray_among(inputs) {
+            results.iter_mut().for_each(|result| result.set_trace(stray.clone()));
+        }
+    }
+
     pub(crate) fn is_live(&self) -> bool {
         match &self.0 {
             Link::Recorded(tape, _) => tape.strong_count() > 0,

@@ -19,6 +19,11 @@ pub struct Planning<'a> {
 }
 
 impl<'a> Planning<'a> {
+    #[inline]
+    pub(crate) fn new(kernel: &'a Kernel, operands: [&'a [Operand]; 2]) -> Self {
+        Self { kernel, operands, kept: None.into() }
+    }
+
     /// The arguments of [`Device::prepare`](super::Device::prepare).
     #[inline]
     pub fn parts(&self) -> (&'a Kernel, &'a [Operand], &'a [Operand]) {

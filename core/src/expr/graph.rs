@@ -66,15 +66,10 @@ impl Compiled {
         }
     }
 
+    /// The positions among the graph's inputs of those that the kernel reads.
     #[inline]
     pub(crate) fn reads(&self) -> impl Iterator<Item = usize> {
         self.used.iter().map(|&input| input as usize)
-    }
-
-    /// Of the graph's inputs, those that the kernel reads.
-    #[inline]
-    pub(crate) fn select<T: Copy>(&self, inputs: &[T]) -> SmallVec<[T; 4]> {
-        self.reads().map(|input| inputs[input]).collect()
     }
 }
 

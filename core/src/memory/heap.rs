@@ -129,7 +129,7 @@ impl Heap {
         self.used + self.stuck()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, size: usize) -> Option<Hole> {
         if let Some((hole, _)) = self.spare.filter(|spare| spare.1 == size) {
             return Some(hole);

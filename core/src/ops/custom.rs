@@ -34,18 +34,15 @@ impl<D: Device> Tensor<D> {
         if inputs.iter().any(|input| input.is_recorded()) {
             return Err(op::invalid("it has no gradient: detach the inputs and use custom_grad"));
         }
-        let stray = Trace::stray_among(erase(inputs));
         let from_start = |input: &&Self| match input.is_contiguous() && input.layout().offset() == 0
         {
             true => Ok(input.as_any()),
             false => input.erased().copy(),
         };
-        let inputs = inputs.iter().map(from_start).collect::<Result<Vec<_>>>()?;
-        let inputs: Vec<&Tensor> = inputs.iter().collect();
-        let mut results = compute_all(&Kernel::Custom(kernel.clone()), &inputs, &outputs)?;
-        if let Some(stray) = stray {
-            results.iter_mut().for_each(|result| result.set_trace(stray.clone()));
-        }
+        let dense = inputs.iter().map(from_start).collect::<Result<Vec<_>>>()?;
+        let dense: Vec<&Tensor> = dense.iter().collect();
+        let mut results = compute_all(&Kernel::Custom(kernel.clone()), &dense, &outputs)?;
+        Trace::pass_stray(erase(inputs), &mut results);
         Ok(results.into_iter().map(Tensor::retype).collect())
     }
 }

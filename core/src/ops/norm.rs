@@ -109,7 +109,7 @@ impl Tensor {
             x = x.contiguous()?.reshape_to(&[batch, groups, channels / groups, inner])?;
             let (inputs, outputs) = ([&x, &weight, &bias], [output(x.shape(), x.dtype())?]);
             if let Some(mut y) = compute_native(&Kernel::GroupNorm { eps }, &inputs, &outputs)? {
-                Trace::stray_among(&inputs).into_iter().for_each(|stray| y[0].set_trace(stray));
+                Trace::pass_stray(&inputs, &mut y);
                 return y[0].reshape_to(self.shape());
             }
         }

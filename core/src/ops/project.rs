@@ -80,9 +80,7 @@ impl<D: Device> Normed<'_, D> {
                 layers[..N].iter().map(|layer| output(&[batch, len, outputs(layer)], dtype));
             let outputs = outputs.collect::<Result<Operands>>()?;
             results = compute_native(&kernel, &inputs, &outputs)?;
-            if let (Some(results), Some(stray)) = (&mut results, Trace::stray_among(&inputs)) {
-                results.iter_mut().for_each(|result| result.set_trace(stray.clone()));
-            }
+            results.iter_mut().for_each(|results| Trace::pass_stray(&inputs, results));
         }
         let results = results.map_or_else(|| lower::project(&projection, &inputs), Ok)?;
         let mut results = results.into_iter().map(Tensor::retype);

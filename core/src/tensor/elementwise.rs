@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::Storage;
 use super::launch::{self, Prepared, Tensors};
 use crate::device::Operand;
+use crate::device::planning::Planning;
 use crate::expr::Compiled;
 use crate::kernel::Node;
 use crate::list::List;
@@ -155,14 +156,16 @@ pub(super) fn run_one(
         known,
         &mut operands,
     )?;
-    let (kernel, operands @ [read, written]) =
-        (&compiled.kernel, operands.split_at(used.len()).into());
-    let Prepared { scratch, kept } =
-        launch::prepare(cx, kernel, read, written)?.unwrap_or_default();
+    let (kernel, operands) = (&compiled.kernel, operands.split_at(used.len()).into());
+    let mut planning = Planning::new(kernel, operands);
+    let (scratch, kept) = (launch::scratch_for(cx, &planning)?, &*planning.kept.get_mut());
     let blocks = (used.len(), |at: usize| inputs[usize::from(used[at])].block());
-    cx.pool().run_into(blocks, (result.block_mut(), shape, dtype), scratch, |spans| {
-        launch::issue(cx, kernel, operands, spans, &kept)
-    })?;
+    cx.pool().run_into(
+        blocks,
+        (result.block_mut(), shape, dtype),
+        scratch.unwrap_or(0),
+        |spans| launch::issue(cx, kernel, operands, spans, kept),
+    )?;
     Ok(result)
 }
 

@@ -36,13 +36,13 @@ pub(crate) fn prepare(
     inputs: &[Operand],
     outputs: &[Operand],
 ) -> Result<Option<Prepared>> {
-    let planning = Planning { kernel, operands: [inputs, outputs], kept: None.into() };
+    let planning = Planning::new(kernel, [inputs, outputs]);
     let scratch = scratch_for(cx, &planning)?;
     Ok(scratch.map(|scratch| Prepared { scratch, kept: planning.kept.into_inner() }))
 }
 
 #[inline(always)]
-fn scratch_for(cx: &Context, planning: &Planning<'_>) -> Result<Option<usize>> {
+pub(super) fn scratch_for(cx: &Context, planning: &Planning<'_>) -> Result<Option<usize>> {
     let (kernel, inputs, outputs) = planning.parts();
     debug_assert!(kernel.signature().takes(inputs.len() + outputs.len()), "{}", kernel.name());
     cx.pool().ask(|| match cx.pool().device().prepare_launch(planning)? {
@@ -77,7 +77,7 @@ pub(crate) fn run(
     if let Some(deferral) = defer::current(cx.pool()) {
         return deferral.note(kernel, [inputs, outputs], blocks, prepared);
     }
-    let mut planning = Planning { kernel, operands: [inputs, outputs], kept: None.into() };
+    let mut planning = Planning::new(kernel, [inputs, outputs]);
     let (scratch, kept) = match &prepared {
         Some(prepared) => (prepared.scratch, &prepared.kept),
         None => (scratch_for(cx, &planning)?.unwrap_or(0), &*planning.kept.get_mut()),
