@@ -72,9 +72,12 @@ impl Sort {
             let mut buffer = [T::ZERO; 64];
             for (entries, start) in entries.chunks_mut(64).zip((start..).step_by(64)) {
                 let values = x.view(row * self.shape[1] + start, entries.len(), &mut buffer);
-                for (index, (to, &value)) in entries.iter_mut().zip(values).enumerate() {
+                let entry = &entry;
+                vectorized!(|_| for (index, (to, &value)) in
+                    entries.iter_mut().zip(values).enumerate()
+                {
                     *to = entry(value, (start + index) as u32);
-                }
+                });
             }
         };
         match self.buckets {
@@ -177,6 +180,8 @@ fn place_by_rank<K: Entry>(entries: &[K], order: &mut [u32]) {
             std::array::from_fn(|at| entries[(first + at).min(entries.len() - 1)]);
         let mut ranks = [0u64; LANES];
         for other in entries {
+            // Seen through, it is this loop that gets the vectors, with a sum across each at its end.
+            let other = std::hint::black_box(other);
             for at in 0..LANES {
                 ranks[at] += u64::from(*other < own[at]);
             }

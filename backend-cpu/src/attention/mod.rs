@@ -208,6 +208,10 @@ impl Sizes {
         (head, queries, keys): (Head, &Range<usize>, &Range<usize>),
         scores: &mut [T],
     ) {
+        let kernel::Attention { mask, behind, .. } = self.settings;
+        if !mask && behind.is_none() && keys.end <= self.visible(queries.start + 1) {
+            return;
+        }
         for (key, scores) in keys.clone().zip(scores.chunks_mut(QUERIES)) {
             if self.settings.mask {
                 self.mask(operands, (head, [queries.start, key]), 0, &mut scores[..queries.len()]);

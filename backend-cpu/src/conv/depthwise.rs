@@ -13,8 +13,8 @@ use super::transpose::{interleave, transpose};
 use super::{Geometry, Method, Pass, planar, view};
 use crate::number::Real;
 use crate::operands::{Operands, Source};
-use crate::simd::{F32s, Isa, Upcoming, Vector, vectorized};
-use crate::sliding::{Band, Bands, Planes, Sliding, VECTOR, memory, odd};
+use crate::simd::{F32s, Isa, Upcoming, VECTOR, Vector, vectorized};
+use crate::sliding::{Band, Bands, Planes, Sliding, memory, odd};
 use crate::work::{Arena, Crew, GRAIN, Needs, piece, with_next};
 
 /// Pixels of a row that are summed in registers together.

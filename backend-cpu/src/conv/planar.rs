@@ -9,8 +9,8 @@ use ebbtide_core::internal::Role;
 use super::output::{Output, Sums};
 use super::{Geometry, Method, Pass};
 use crate::operands::Operands;
-use crate::simd::{F32s, Isa, Vector, prefetch_bytes, vectorized};
-use crate::sliding::{Sliding, VECTOR};
+use crate::simd::{F32s, Isa, VECTOR, Vector, prefetch_bytes, vectorized};
+use crate::sliding::Sliding;
 use crate::work::{Arena, Crew, Needs};
 
 /// Rows of the result that are summed in registers together.

@@ -9,8 +9,10 @@ use crate::number::Real;
 use crate::simd::{Isa, Pairs, Single, Step, Upcoming, Vector, prefetch, vectorized};
 use crate::strided::span;
 
-/// The most rows in a tile.
+/// The most rows in a tile of the full width.
 pub(super) const ROWS: usize = 6;
+/// Those in a tile of three vectors where four would fit, which has as many sums.
+const TALL: usize = 8;
 /// Terms between two steps of what is loaded ahead.
 const PACE: usize = 32;
 
@@ -50,11 +52,17 @@ pub(super) struct Products<'a, T> {
 
 /// About how many steps of `upcoming` such products take.
 pub(super) fn steps<T: Real>([count, rows, cols]: [usize; 3], terms: usize) -> usize {
-    fn width<S: Isa, T: Real>(_: S) -> usize {
-        vectors::<S>() * T::Vector::<S>::LANES
-    }
-    let tiles = rows.div_ceil(ROWS) * cols.div_ceil(vectorized!(|simd| width::<_, T>(simd)));
-    count * tiles * terms.div_ceil(PACE)
+    let [strips, runs] = vectorized!(|simd| grid::<_, T>(simd, [rows, cols]));
+    count * strips * runs * terms.div_ceil(PACE)
+}
+
+/// The tiles down and across a product. The fewer they are, the more sums each load serves.
+#[inline(always)]
+fn grid<S: Isa, T: Real>(_: S, [rows, cols]: [usize; 2]) -> [usize; 2] {
+    let across = cols.div_ceil(T::Vector::<S>::LANES);
+    let wide = [rows.div_ceil(ROWS), across.div_ceil(vectors::<S>())];
+    let tall = [rows.div_ceil(TALL), across.div_ceil(3)];
+    if vectors::<S>() == 4 && tall[0] * tall[1] <= wide[0] * wide[1] { tall } else { wide }
 }
 
 impl Products<'_, f32> {
@@ -100,19 +108,18 @@ impl<T: Real> Products<'_, T> {
         upcoming: &mut [Upcoming],
     ) {
         let Self { shape: [count, rows, cols], left, right, terms, .. } = *self;
-        let (lanes, strips) = (T::Vector::<S>::LANES, rows.div_ceil(ROWS));
+        let (lanes, [strips, runs]) = (T::Vector::<S>::LANES, grid::<S, T>(how.0, [rows, cols]));
         let across = cols.div_ceil(lanes);
         assert!(span([count, rows], left.1) + terms.furthest[0] <= left.0.len());
         assert!((count - 1) * right.1 + terms.furthest[1] + across * lanes <= right.0.len());
         assert!(span([count, rows], strides) - 1 + across * lanes <= sums.len());
         let (height, taller) = (rows / strips, rows % strips);
+        let (width, wider) = (across / runs, across % runs);
         for product in 0..count {
             for strip in 0..strips {
-                let (row, mut done) = (strip * height + strip.min(taller), 0);
-                while done < across {
-                    // One vector alone has too few sums to hide their latency, so five are 3 and 2.
-                    let rest = across - done;
-                    let width = vectors::<S>().min(if rest == 5 { 3 } else { rest });
+                for run in 0..runs {
+                    let (row, done) =
+                        (strip * height + strip.min(taller), run * width + run.min(wider));
                     let at = product * strides[0] + row * strides[1] + done * lanes;
                     let tile = Tile {
                         left: left.0.as_ptr().wrapping_add(product * left.1[0] + row * left.1[1]),
@@ -126,7 +133,7 @@ impl<T: Real> Products<'_, T> {
                     let height = height + usize::from(strip < taller);
                     // SAFETY: the tile is part of the products, whose memory was checked above.
                     unsafe {
-                        match width {
+                        match width + usize::from(run < wider) {
                             4 if const { vectors::<S>() == 4 } => {
                                 tile.run::<S, 4>(how, height, upcoming)
                             }
@@ -137,7 +144,6 @@ impl<T: Real> Products<'_, T> {
                             _ => tile.run::<S, 1>(how, height, upcoming),
                         }
                     }
-                    done += width;
                 }
             }
         }
@@ -172,6 +178,10 @@ impl<T: Real> Tile<'_, T> {
                 3 => self.sum::<S, 3, N>(how, upcoming),
                 4 => self.sum::<S, 4, N>(how, upcoming),
                 5 => self.sum::<S, 5, N>(how, upcoming),
+                7 if const { N < 4 && vectors::<S>() == 4 } => self.sum::<S, 7, N>(how, upcoming),
+                8 if const { N < 4 && vectors::<S>() == 4 } => {
+                    self.sum::<S, TALL, N>(how, upcoming)
+                }
                 _ => self.sum::<S, ROWS, N>(how, upcoming),
             }
         }

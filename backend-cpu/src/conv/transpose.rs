@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::view;
 use crate::operands::Source;
-use crate::sliding::{Band, Planes, VECTOR};
+use crate::simd::VECTOR;
+use crate::sliding::{Band, Planes};
 use crate::strided::copy;
 
 /// Copies up to a vector of an image's channels, in the rows and columns of a band, so that they lie

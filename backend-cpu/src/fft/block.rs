@@ -5,10 +5,9 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-pub(super) use crate::gemm::lanes;
-use crate::gemm::{MOST_LANES, lanes_of};
 use crate::number::Real;
-use crate::simd::{Isa, Vector, vectorized};
+pub(super) use crate::simd::lanes;
+use crate::simd::{Isa, VECTOR, Vector, lanes_of, vectorized};
 
 /// The radices that have a butterfly, in the order in which they are taken from a length.
 pub(super) const RADICES: [usize; 6] = [8, 4, 7, 5, 3, 2];
@@ -262,7 +261,7 @@ pub(super) fn untangle<T: Real>(block: &mut [T], pairs: usize, roots: &[[T; 2]],
 pub(super) fn split_pairs<T: Real>(block: &mut [T], len: usize, runs: &[T], step: usize) {
     vectorized!(|simd| for at in 0..len {
         let lanes = lanes_of::<_, T>(simd);
-        let (run, mut parts) = (&runs[at * step..][..2 * lanes], [T::ZERO; 2 * MOST_LANES]);
+        let (run, mut parts) = (&runs[at * step..][..2 * lanes], [T::ZERO; 2 * VECTOR]);
         for lane in 0..lanes {
             (parts[lane], parts[lanes + lane]) = (run[2 * lane], run[2 * lane + 1]);
         }
@@ -278,7 +277,7 @@ pub(super) fn split_pairs<T: Real>(block: &mut [T], len: usize, runs: &[T], step
 pub(super) unsafe fn join_pairs<T: Real>(block: &[T], len: usize, runs: *mut T, step: usize) {
     vectorized!(|simd| for at in 0..len {
         let lanes = lanes_of::<_, T>(simd);
-        let (parts, mut run) = (&block[2 * at * lanes..][..2 * lanes], [T::ZERO; 2 * MOST_LANES]);
+        let (parts, mut run) = (&block[2 * at * lanes..][..2 * lanes], [T::ZERO; 2 * VECTOR]);
         for lane in 0..lanes {
             (run[2 * lane], run[2 * lane + 1]) = (parts[lane], parts[lanes + lane]);
         }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use ebbtide_core::device::Operand;
 use ebbtide_core::internal::{Named, Role};
 
-use super::tile::lanes;
 use super::{Factor, Matrix, Product, Term};
 use crate::operands::{Operands, Source};
+use crate::simd::lanes;
 
 /// Where a factor's matrices lie.
 #[derive(Clone, Copy)]

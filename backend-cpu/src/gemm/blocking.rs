@@ -10,7 +10,8 @@ use bytemuck::cast_slice_mut;
 use super::Term;
 use super::blocked::Buffers;
 use super::pack::{GROUP, RUN};
-use super::tile::{ROWS, WIDEST, Word, lanes};
+use super::tile::{ROWS, WIDEST, Word};
+use crate::simd::lanes;
 use crate::work::{Arena, GRAIN, piece};
 
 /// From this many rows on slabs are larger, which saves passes over the left factor and the result.

@@ -11,11 +11,11 @@ use ebbtide_core::kernel::{Epilogue, ProductMap};
 use super::batch::Batch;
 use super::few_rows::FewRows;
 use super::results::Results;
-use super::tile::MOST_LANES;
 use super::{Blocking, Finish, Submatrix, Term, WIDEST, dots, with_term};
 use crate::map::Inlined;
 use crate::number::{Real, with_real};
 use crate::operands::{Bound, Operands, Shared};
+use crate::simd::VECTOR;
 use crate::work::{Arena, Crew, Needs, Routine, piece};
 
 /// The most rows in a block. Its sums and its part of the left factor then stay in L3.
@@ -111,7 +111,7 @@ impl Matmul {
         }
         let is_reused = self.terms <= blocking.band[1];
         // Short rows are quickest with no gap, and long ones aligned.
-        let stride = if cols < WIDEST { cols } else { cols.next_multiple_of(MOST_LANES) };
+        let stride = if cols < WIDEST { cols } else { cols.next_multiple_of(VECTOR) };
         [if is_reused { rows.min(blocking.group::<T>()) } else { rows }, stride]
     }
 

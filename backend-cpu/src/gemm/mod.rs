@@ -34,7 +34,7 @@ pub(crate) use lines::{Factor, Lines, Matrix};
 pub(crate) use matmul::Matmul;
 pub(crate) use pack::Term;
 pub(crate) use submatrix::Submatrix;
-pub(crate) use tile::{Left, MOST_LANES, Right, WIDEST, lanes, lanes_of, multiply, panel};
+pub(crate) use tile::{Left, Right, WIDEST, multiply, panel};
 pub(crate) use vector::{add_dots, add_lines};
 
 /// Evaluates `body` with `T` naming the [`Term`] in which a float dtype is multiplied.

@@ -5,10 +5,10 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use ebbtide_core::DType;
 
-use super::tile::{Left, MOST_LANES, Right, Strips, Word, lanes, panel};
+use super::tile::{Left, Right, Strips, Word, panel};
 use super::{Factor, Lines};
 use crate::number::Real;
-use crate::simd::{Isa, Vector, prefetch, vectorized};
+use crate::simd::{Isa, VECTOR, Vector, lanes, prefetch, vectorized};
 use crate::strided::{copy, span};
 use crate::work::pieces;
 
@@ -121,7 +121,7 @@ pub(super) fn pack_left<'a, T: Term>(
         return Left { data, strides: [1, stride] }.into();
     }
     let (step, from) = (T::Word::rows(), factor.lines.view(terms, rows, buffer));
-    let stride = depth.div_ceil(T::PER_WORD) * step + MOST_LANES;
+    let stride = depth.div_ceil(T::PER_WORD) * step + VECTOR;
     words_across(from, [depth, height], to, [step, stride]);
     Strips { first: Left { data: to, strides: [1, step] }, stride }
 }
@@ -251,8 +251,8 @@ fn each_vector([len, lanes, width, panel_stride]: [usize; 4], mut visit: impl Fn
 
 /// The first terms, and zeros if there are too few for the widest vector.
 #[inline(never)]
-fn padded<T: Term>(terms: &[T]) -> [T; MOST_LANES] {
-    let (mut padded, len) = ([T::zeroed(); MOST_LANES], terms.len().min(MOST_LANES));
+fn padded<T: Term>(terms: &[T]) -> [T; VECTOR] {
+    let (mut padded, len) = ([T::zeroed(); VECTOR], terms.len().min(VECTOR));
     padded[..len].copy_from_slice(&terms[..len]);
     padded
 }

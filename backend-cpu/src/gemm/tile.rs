@@ -16,8 +16,6 @@ use crate::strided::span;
 pub(crate) const ROWS: usize = 6;
 /// A multiple of every [`panel`] width.
 pub(crate) const WIDEST: usize = 64;
-/// Lanes in the widest vector.
-pub(crate) const MOST_LANES: usize = 16;
 /// Words that a tile sums for each step of the memory that is needed next.
 pub(super) const PACE: usize = 64;
 
@@ -34,16 +32,6 @@ fn panel_of<S: Isa, T: Real>(_: S) -> usize {
 /// Columns in a tile.
 pub(crate) fn panel<T: Real>() -> usize {
     vectorized!(|simd| panel_of::<_, T>(simd))
-}
-
-#[inline(always)]
-pub(crate) fn lanes_of<S: Isa, T: Real>(_: S) -> usize {
-    T::Vector::<S>::LANES
-}
-
-/// Columns in a vector.
-pub(crate) fn lanes<T: Real>() -> usize {
-    vectorized!(|simd| lanes_of::<_, T>(simd))
 }
 
 /// What one lane multiplies at once: a float, or a [`Pair`](super::dots::Pair).

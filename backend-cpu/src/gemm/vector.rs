@@ -5,9 +5,8 @@ use ebbtide_core::DType;
 use ebbtide_core::internal::Listed;
 
 use super::Matrix;
-use super::tile::MOST_LANES;
 use crate::number::Real;
-use crate::simd::{Isa, Vector, vectorized};
+use crate::simd::{Isa, VECTOR, Vector, vectorized};
 use crate::strided::span;
 
 /// Lines that are read side by side. They are taken from different quarters of the matrix, which
@@ -83,11 +82,11 @@ impl<'a> Checked<'a> {
         let (lanes, zero) = (T::Vector::<S>::LANES, T::Vector::<S>::splat(simd, T::ZERO));
         let start = line * self.matrix.stride + at;
         if (start + lanes) * dtype.size() > self.matrix.data.bytes.len() {
-            let mut buffer = [T::ZERO; MOST_LANES];
+            let mut buffer = [T::ZERO; VECTOR];
             self.matrix.data.read(start, &mut buffer[..self.len - at]);
             return Vector::read(simd, &buffer, 0);
         }
-        // SAFETY: the whole vector lies inside the matrix's block, as just checked.
+        // SAFETY: the whole vector lies inside the matrix's slice, as just checked.
         zero.if_less(ones, unsafe { self.load::<S, T>((simd, dtype), line, at) }, zero)
     }
 
@@ -95,7 +94,7 @@ impl<'a> Checked<'a> {
     #[inline(always)]
     fn end<S: Isa, T: Real>(self, simd: S) -> (usize, T::Vector<S>) {
         let rest = self.len % T::Vector::<S>::LANES;
-        (self.len - rest, Vector::read_first(simd, &[T::ONE; MOST_LANES][..rest]))
+        (self.len - rest, Vector::read_first(simd, &[T::ONE; VECTOR][..rest]))
     }
 }
 

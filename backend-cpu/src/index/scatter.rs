@@ -69,6 +69,16 @@ impl Scatter {
                     update(place(row, 0, cols).unwrap_or_default(), values, &combine);
                     continue;
                 }
+                if (picks.steps[1], to.steps[1], stride) == (1, 0, 1) {
+                    // SAFETY: as above, and the row lies along the axis.
+                    let lane = unsafe { y.part(to.at(row, 0), len) };
+                    for (&pick, &value) in index[picks.at(row, 0)..][..cols].iter().zip(values) {
+                        if let Some(kept) = lane.get_mut(pick as usize) {
+                            *kept = combine(*kept, value);
+                        }
+                    }
+                    continue;
+                }
                 for (col, &value) in values.iter().enumerate() {
                     if let Some([kept]) = place(row, col, 1) {
                         *kept = combine(*kept, value);

@@ -26,9 +26,9 @@ use self::matrix::{Matrix, Threads, line_room, take_lines};
 use self::reflectors::{Apply, Qr, Reflectors};
 use self::tiny::{Stack, TINY};
 use self::triangular::{Lu, NARROW, Triangle, check_diagonal, cholesky};
-use crate::gemm::lanes;
 use crate::number::{Real, with_real};
 use crate::operands::Operands;
+use crate::simd::lanes;
 use crate::strided::span;
 use crate::work::{Arena, Crew, Needs, Routine, dims, piece};
 

@@ -5,8 +5,8 @@
 
 use super::lines::{lanes, splat};
 use super::matrix::Matrix;
-use crate::gemm::lanes as lane_count;
 use crate::number::Real;
+use crate::simd::lanes as lane_count;
 use crate::simd::{Isa, Vector, vectorized};
 
 /// The most rows of a tiny matrix, and columns of its right side.

@@ -87,7 +87,10 @@ impl<'a> Machine<'a> {
                 action => matches!(action, Action::Chain(..)),
             });
         let (axes, tile) = match transposed {
-            Some(axis) => square(shape, axis, [ACROSS[usize::from(large)], capacity]),
+            Some(axis) => {
+                // Along a distant axis, the tile that reads the rest of a cache line comes much later.
+                square(shape, axis, [ACROSS[usize::from(large || axis + 1 < last)], capacity])
+            }
             None if is_one_loop && plan.steps.len() == 1 && direct == 1 => strip(shape, capacity),
             None if is_one_loop || is_simple && !large => strip(shape, capacity.min(SIMPLE_TILE)),
             None => strip(shape, capacity.min(TILE[usize::from(large)])),
@@ -99,18 +102,7 @@ impl<'a> Machine<'a> {
         let fixed = if grid[last] == 1 { Varies::WithColumn } else { Varies::Never };
         let len: usize = tile.iter().product();
 
-        let varying = plan.steps.iter().filter(|step| step.varies > fixed);
-        let pauses = varying.map(|step| match (step.action, step.output) {
-            (Action::Chain(..), _) => len.div_ceil(TOGETHER),
-            (action, output) => {
-                let stream = output.map(usize::from).filter(|index| streamed >> index & 1 == 1);
-                let is_copied = |at: u16| !inputs[usize::from(at)].operand.layout.is_contiguous();
-                usize::from(matches!(action, Action::Apply(..)))
-                    + usize::from(matches!(action, Action::Load(at, _) if is_copied(at)))
-                    + stream.map_or(0, |index| stream_steps(len * outputs[index].dtype.size()))
-            }
-        });
-        let pauses: usize = pauses.sum();
+        let pauses = pauses((&plan, fixed), (operands, streamed), len);
         // Asked for all at once, a tile would only stall the core.
         let fetched = match large && pauses >= 2 && !is_one_loop {
             true => {
@@ -222,6 +214,26 @@ impl<'a> Machine<'a> {
             tile.shape[side] = self.tile[side].min(self.shape[axis] - tile.origin[axis]);
         }
     }
+}
+
+/// How often a tile of `len` elements stops to ask for memory.
+fn pauses(
+    (plan, fixed): (&Plan, Varies),
+    (operands, streamed): (&Operands<'_>, u32),
+    len: usize,
+) -> usize {
+    let is_copied = |at: u16| !operands.inputs()[usize::from(at)].operand.layout.is_contiguous();
+    let varying = plan.steps.iter().filter(|step| step.varies > fixed);
+    let each = varying.map(|step| match (step.action, step.output) {
+        (Action::Chain(..), _) => len.div_ceil(TOGETHER),
+        (action, output) => {
+            let stream = output.map(usize::from).filter(|index| streamed >> index & 1 == 1);
+            usize::from(matches!(action, Action::Apply(..)))
+                + usize::from(matches!(action, Action::Load(at, _) if is_copied(at)))
+                + stream.map_or(0, |at| stream_steps(len * operands.outputs()[at].dtype.size()))
+        }
+    });
+    each.sum()
 }
 
 fn is_broadcast(input: &Bound<'_>) -> bool {

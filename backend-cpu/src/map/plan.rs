@@ -6,8 +6,8 @@ use smallvec::{SmallVec, smallvec};
 
 use super::chain::{LINKS, Op, TOGETHER, can_link};
 use super::ops::Function;
-use crate::gemm::lanes;
 use crate::operands::{Bound, Operands};
+use crate::simd::lanes;
 
 /// The slot through which narrow dtypes pass, if there are any.
 pub(super) const STAGING: u16 = 0;

@@ -15,10 +15,8 @@ use combine::{Combine, combine};
 
 use crate::number::{Number, Real, with_real};
 use crate::operands::Operands;
-use crate::simd::vectorized;
-use crate::sliding::{
-    Band, Bands, Direction, Planes, Shifted, Sliding, Use, VECTOR, memory, whole,
-};
+use crate::simd::{VECTOR, vectorized};
+use crate::sliding::{Band, Bands, Direction, Planes, Shifted, Sliding, Use, memory, whole};
 use crate::work::{Arena, Crew, Needs, Routine, dims, piece};
 
 /// The most taps in a small window.

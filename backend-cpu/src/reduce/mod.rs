@@ -21,7 +21,7 @@ use self::terms::Terms;
 use crate::map::Inlined;
 use crate::number::{Number, with_number};
 use crate::operands::{Operands, Shared, Sink};
-use crate::sliding::VECTOR;
+use crate::simd::VECTOR;
 use crate::work::{Arena, Crew, GRAIN, Needs, Routine, even, piece, pieces};
 
 /// Elements read at once, and the most outputs updated together.

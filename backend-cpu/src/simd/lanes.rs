@@ -3,11 +3,8 @@
 
 use bytemuck::Zeroable;
 
-use super::{Isa, Vector, math, prefetch};
+use super::{Isa, VECTOR, Vector, math, prefetch};
 use crate::number::Real;
-
-/// The most lanes that a vector has.
-const WIDEST: usize = 16;
 
 /// Vectors that are folded before their result joins the total.
 const BLOCK: usize = 256;
@@ -15,7 +12,7 @@ const BLOCK: usize = 256;
 /// A float with the vector functions that rows need.
 pub(crate) trait Lane: Real {
     /// The position of each lane.
-    const POSITIONS: &[Self; WIDEST];
+    const POSITIONS: &[Self; VECTOR];
 
     /// Any of them, if one is NaN.
     fn largest<S: Isa>(simd: S, values: Self::Vector<S>) -> Self;
@@ -29,7 +26,7 @@ pub(crate) trait Lane: Real {
 macro_rules! lanes {
     ($($type:ty, $register:ident: $max:ident, $log1p:path;)*) => {$(
         impl Lane for $type {
-            const POSITIONS: &[Self; WIDEST] =
+            const POSITIONS: &[Self; VECTOR] =
                 &[0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
 
             #[inline(always)]

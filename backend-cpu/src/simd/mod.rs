@@ -16,7 +16,7 @@ pub(crate) use cache::{
 };
 pub use instruction_set::InstructionSet;
 pub(crate) use pairs::{Pairs, Single, Step};
-pub(crate) use vector::{F32s, F64s, Vector};
+pub(crate) use vector::{F32s, F64s, VECTOR, Vector, lanes, lanes_of};
 
 /// Operations on the vectors of one [`Level`].
 pub(crate) trait Isa: pulp::Simd {

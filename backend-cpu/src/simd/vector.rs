@@ -5,7 +5,22 @@ use std::ops::{Add, Div, Mul, Sub};
 use ebbtide_core::DType;
 use pulp::MemMask;
 
-use super::Isa;
+use super::{Isa, vectorized};
+use crate::number::Real;
+
+/// The most lanes in a vector, and a multiple of each one's. Layouts use it, so that they are the same
+/// for all instruction sets.
+pub(crate) const VECTOR: usize = 16;
+
+#[inline(always)]
+pub(crate) fn lanes_of<S: Isa, T: Real>(_: S) -> usize {
+    T::Vector::<S>::LANES
+}
+
+/// Elements in a vector of the instruction set in use.
+pub(crate) fn lanes<T: Real>() -> usize {
+    vectorized!(|simd| lanes_of::<_, T>(simd))
+}
 
 /// `LANES` floats. The operators work lane by lane.
 pub(crate) trait Vector<S: Isa, T>:

@@ -14,9 +14,7 @@ pub(crate) use bands::{Band, Bands, Planes, is_uneven, memory};
 pub(crate) use shifted::{Shifted, Use};
 
 use crate::operands::{Operands, Source};
-
-/// A multiple of every vector's lanes, so that layouts are the same for all instruction sets.
-pub(crate) const VECTOR: usize = 16;
+use crate::simd::VECTOR;
 
 /// Rounds up to an odd number of cache lines. Rows that far apart share no sets of the cache.
 pub(crate) fn odd(len: usize) -> usize {

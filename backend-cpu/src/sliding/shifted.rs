@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use ebbtide_core::DType;
 
-use super::{Axis, Band, Bands, Direction, Planes, Sliding, VECTOR, odd};
+use super::{Axis, Band, Bands, Direction, Planes, Sliding, odd};
 use crate::number::Real;
 use crate::operands::Source;
-use crate::simd::{Isa, Vector, vectorized};
+use crate::simd::{Isa, VECTOR, Vector, vectorized};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Shifted {

@@ -18,8 +18,8 @@ use crate::conv::tile::{Products, Term, Terms, steps};
 use crate::conv::{Geometry, Method, pairing};
 use crate::number::Real;
 use crate::operands::Operands;
-use crate::simd::{Pairs, Upcoming};
-use crate::sliding::{Band, Direction, Shifted, Use, VECTOR, memory, odd, whole};
+use crate::simd::{Pairs, Upcoming, VECTOR};
+use crate::sliding::{Band, Direction, Shifted, Use, memory, odd, whole};
 use crate::strided::{coordinates, copy};
 use crate::work::{Arena, Crew, Needs, even, part, piece, pieces};
 

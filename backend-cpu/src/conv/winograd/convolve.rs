@@ -15,8 +15,8 @@ use crate::conv::tile::{Products, Terms, steps};
 use crate::conv::transpose::transpose;
 use crate::conv::{Geometry, Method, Pass, view};
 use crate::operands::{Operands, Shared, Source};
-use crate::simd::Upcoming;
-use crate::sliding::{Band, VECTOR, is_uneven};
+use crate::simd::{Upcoming, VECTOR};
+use crate::sliding::{Band, is_uneven};
 use crate::work::{Arena, Crew, GRAIN, Needs, even, piece, pieces};
 
 /// The most channels that are summed in registers. The transforms magnify what longer sums round.

@@ -14,7 +14,8 @@ mod weight_grad;
 use ebbtide_core::DType;
 
 use super::{Geometry, Method, Pass};
-use crate::sliding::{Sliding, VECTOR};
+use crate::simd::VECTOR;
+use crate::sliding::Sliding;
 use transform::Side;
 
 /// In the order to try them. None where it does not apply, or would be no faster than the plain sums.

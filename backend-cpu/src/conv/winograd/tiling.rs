@@ -8,8 +8,8 @@ use super::transform::{self, Side, Squares, Transform, apply};
 use crate::conv::output::{Output, Sums, is_finite};
 use crate::conv::transpose::{interleave, transpose};
 use crate::operands::Source;
-use crate::simd::{Upcoming, slices, vectorized};
-use crate::sliding::{Band, Bands, Planes, VECTOR, memory, odd};
+use crate::simd::{Upcoming, VECTOR, slices, vectorized};
+use crate::sliding::{Band, Bands, Planes, memory, odd};
 use crate::work::pieces;
 
 /// The layout of transformed values: a matrix for each point, with channels along its rows.

@@ -5,8 +5,7 @@
 
 use crate::number::Real;
 use crate::operands::Shared;
-use crate::simd::{F32s, Isa, Vector, vectorized};
-use crate::sliding::VECTOR;
+use crate::simd::{F32s, Isa, VECTOR, Vector, vectorized};
 
 const A: f32 = 0.625;
 const B: f32 = 1.5;

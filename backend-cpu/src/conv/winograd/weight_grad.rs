@@ -13,8 +13,8 @@ use crate::conv::tile::{Products, Terms, steps};
 use crate::conv::transpose::transpose;
 use crate::conv::{Geometry, Method};
 use crate::operands::Operands;
-use crate::simd::Upcoming;
-use crate::sliding::{VECTOR, odd, whole};
+use crate::simd::{Upcoming, VECTOR};
+use crate::sliding::{odd, whole};
 use crate::strided::coordinates;
 use crate::work::{Arena, Crew, Needs, even, part, piece};
 

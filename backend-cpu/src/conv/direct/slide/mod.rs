@@ -17,8 +17,8 @@ use crate::conv::tile::{Products, ROWS, Term, Terms, steps};
 use crate::conv::{Geometry, Method, Pass, pairing};
 use crate::number::Real;
 use crate::operands::{Operands, Source};
-use crate::simd::{LINE, Pairs, Upcoming};
-use crate::sliding::{Band, Direction, Planes, Shifted, Use, VECTOR, is_uneven, memory, odd};
+use crate::simd::{LINE, Pairs, Upcoming, VECTOR};
+use crate::sliding::{Band, Direction, Planes, Shifted, Use, is_uneven, memory, odd};
 use crate::work::{Arena, Crew, GRAIN, Needs, even, piece, pieces, with_next};
 
 /// Result channels whose weights are at hand at once.
