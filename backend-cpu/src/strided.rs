@@ -95,7 +95,12 @@ unsafe fn transpose_most<E>(
         };
         // SAFETY: every level but the scalar one has AVX2. Short rows have at least two elements and
         // no gaps, so the `side` rows that are left hold all that a vector overshoots.
-        unsafe { crate::simd::x86::transpose(from, to, done) };
+        unsafe {
+            match rest == [rows, 0] {
+                true => crate::simd::x86::transpose::<E, true>(from, to, done),
+                false => crate::simd::x86::transpose::<E, false>(from, to, done),
+            }
+        }
         return rest;
     }
     [0, 0]

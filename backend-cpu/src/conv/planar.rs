@@ -9,7 +9,7 @@ use ebbtide_core::internal::Role;
 use super::output::{Output, Sums};
 use super::{Geometry, Method, Pass};
 use crate::operands::Operands;
-use crate::simd::{F32s, Isa, VECTOR, Vector, prefetch_bytes, vectorized};
+use crate::simd::{F32s, Isa, VECTOR, Vector, opaque, prefetch_bytes, vectorized};
 use crate::sliding::Sliding;
 use crate::work::{Arena, Crew, Needs};
 
@@ -82,7 +82,7 @@ impl Planar {
                 let lane = |edge: usize| edge.saturating_sub(col + x).min(lanes) as u32;
                 let mask = simd.mask_between_m32s(lane(padding[1]), lane(padding[1] + width));
                 let (mask, at) =
-                    (pulp::MemMask::new(mask.mask()), (col + x).wrapping_sub(padding[1]));
+                    (pulp::MemMask::new(mask.mask()), opaque((col + x).wrapping_sub(padding[1])));
                 macro_rules! rows {
                     ($($index:literal)*) => {$(
                         if $index < ROWS + K - 1 {

@@ -6,19 +6,23 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::number::Real;
-use crate::simd::{Isa, Pairs, Single, Step, Upcoming, Vector, prefetch, vectorized};
+use crate::simd::{Isa, Pairs, Single, Step, Upcoming, Vector, opaque, prefetch, vectorized};
 use crate::strided::span;
 
 /// The most rows in a tile of the full width.
 pub(super) const ROWS: usize = 6;
 /// Those in a tile of three vectors where four would fit, which has as many sums.
 const TALL: usize = 8;
-/// Terms between two steps of what is loaded ahead.
-const PACE: usize = 32;
 
 /// The most vectors in a row of a tile: as many as leave a few registers for the factors.
 const fn vectors<S: Isa>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// Terms between two steps of what is loaded ahead.
+#[inline(always)]
+fn pace<S: Isa>(_: S) -> usize {
+    if vectors::<S>() == 4 { 32 } else { 128 }
 }
 
 /// Where a term lies in a row of the left factor, and where its row of the right factor starts.
@@ -28,12 +32,16 @@ pub(super) type Term = [usize; 2];
 pub(super) struct Terms<'a> {
     list: &'a [Term],
     furthest: Term,
+    /// The distance between their rows, if that is constant and they follow one another on the left.
+    stride: Option<usize>,
 }
 
 impl<'a> Terms<'a> {
     pub(super) fn new(list: &'a [Term]) -> Self {
         let furthest = list.iter().fold([0; 2], |[a, b], term| [term[0].max(a), term[1].max(b)]);
-        Self { list, furthest }
+        let stride = list.get(1).map_or(0, |second| second[1].wrapping_sub(list[0][1]));
+        let follows = |[a, b]: &[Term; 2]| *b == [a[0] + 1, a[1].wrapping_add(stride)];
+        Self { list, furthest, stride: list.array_windows().all(follows).then_some(stride) }
     }
 }
 
@@ -52,8 +60,10 @@ pub(super) struct Products<'a, T> {
 
 /// About how many steps of `upcoming` such products take.
 pub(super) fn steps<T: Real>([count, rows, cols]: [usize; 3], terms: usize) -> usize {
-    let [strips, runs] = vectorized!(|simd| grid::<_, T>(simd, [rows, cols]));
-    count * strips * runs * terms.div_ceil(PACE)
+    vectorized!(|simd| {
+        let [strips, runs] = grid::<_, T>(simd, [rows, cols]);
+        count * strips * runs * terms.div_ceil(pace(simd))
+    })
 }
 
 /// The tiles down and across a product. The fewer they are, the more sums each load serves.
@@ -127,7 +137,7 @@ impl<T: Real> Products<'_, T> {
                         right: right.0.as_ptr().wrapping_add(product * right.1 + done * lanes),
                         sums: sums.as_mut_ptr().wrapping_add(at),
                         sums_stride: strides[1],
-                        terms: terms.list,
+                        terms,
                         add,
                     };
                     let height = height + usize::from(strip < taller);
@@ -156,7 +166,7 @@ struct Tile<'a, T> {
     right: *const T,
     sums: *mut T,
     sums_stride: usize,
-    terms: &'a [Term],
+    terms: Terms<'a>,
     add: bool,
 }
 
@@ -199,8 +209,7 @@ impl<T: Real> Tile<'_, T> {
         let (mut sums, mut rows) = ([[zero; N]; M], [self.left; M]);
         for (i, row) in rows.iter_mut().enumerate() {
             // Seen through, the rows' addresses are worked out again for each term.
-            *row = row
-                .with_addr(crate::sliding::opaque(row.wrapping_add(i * self.left_stride).addr()));
+            *row = row.with_addr(opaque(row.wrapping_add(i * self.left_stride).addr()));
             if M > 2 {
                 (0..N).for_each(|j| {
                     prefetch(self.sums.wrapping_add(i * self.sums_stride + j * lanes))
@@ -209,21 +218,39 @@ impl<T: Real> Tile<'_, T> {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            for terms in self.terms.chunks(PACE) {
-                for upcoming in &mut *upcoming {
-                    upcoming.step();
-                }
-                for &[left, right] in terms {
+            macro_rules! add_term {
+                ($left:expr, $right:expr) => {
                     let mut values = [zero; N];
                     for (j, value) in values.iter_mut().enumerate() {
-                        *value = Vector::load(simd, self.right.add(right + j * lanes));
+                        *value = Vector::load(simd, $right.add(j * lanes));
                     }
                     for i in 0..M {
-                        let factor = T::Vector::<S>::splat(simd, *rows[i].add(left));
+                        let factor = T::Vector::<S>::splat(simd, *rows[i].add($left));
                         for j in 0..N {
                             sums[i][j] = step.apply(factor, values[j], sums[i][j]);
                         }
                     }
+                };
+            }
+            for mut terms in self.terms.list.chunks(pace(simd)) {
+                for upcoming in &mut *upcoming {
+                    upcoming.step();
+                }
+                // With only twelve sums, the table takes much of a core that has a second thread.
+                if const { vectors::<S>() == 2 && M > 3 && N == 2 }
+                    && let Some(stride) = self.terms.stride
+                {
+                    let (mut left, mut right) = (terms[0][0], self.right.add(terms[0][1]));
+                    while terms.split_off(..4).is_some() {
+                        for term in 0..4 {
+                            add_term!(left + term, right);
+                            right = right.wrapping_add(stride);
+                        }
+                        left = opaque(left + 4);
+                    }
+                }
+                for &[left, right] in terms {
+                    add_term!(left, self.right.add(right));
                 }
             }
             for (i, sums) in sums.iter().enumerate() {

@@ -27,10 +27,8 @@ const BROADEST: usize = 1024;
 fn slab(rows: usize) -> [usize; 2] {
     if rows < TALL {
         [256, 256]
-    } else if lanes::<f32>() < 16 {
-        [512, 512]
     } else {
-        // The widest vectors take words faster than L3 delivers them, so this fits in L2.
+        // Vectors take words faster than L3 delivers them, so this fits in L2.
         [512, 256]
     }
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::Submatrix;
 use crate::number::{Number, Real};
-use crate::simd::{Isa, Upcoming, Vector, prefetch, prefetch_bytes, vectorized};
+use crate::simd::{Isa, Upcoming, Vector, opaque, prefetch, prefetch_bytes, vectorized};
 use crate::strided::span;
 
 /// Rows in a tile.
@@ -244,22 +244,41 @@ impl<W: Word> Tiles<'_, W> {
                     upcoming.step();
                 }
                 let words = left.min(PACE);
-                for _ in 0..words {
-                    let mut right = [zero; N];
-                    for (j, right) in right.iter_mut().enumerate() {
-                        *right = Vector::load(simd, b.add(j * lanes).cast::<W::Sum>());
-                        // The widest tile takes its panel from L2 faster than the processor foresees.
-                        if N == 4 {
-                            prefetch(b.wrapping_add(j * lanes + 8 * WIDEST));
+                macro_rules! add_word {
+                    ($at:expr, $b:expr) => {
+                        let mut right = [zero; N];
+                        for (j, right) in right.iter_mut().enumerate() {
+                            *right = Vector::load(simd, $b.add(j * lanes).cast::<W::Sum>());
+                            // The widest tile takes its panel from L2 faster than the processor foresees.
+                            if N == 4 {
+                                prefetch($b.wrapping_add(j * lanes + 8 * WIDEST));
+                            }
                         }
-                    }
-                    for i in 0..M {
-                        let word = a[i].add(at).cast::<W::Sum>().read_unaligned();
-                        for j in 0..N {
-                            sums[i][j] = step(Vector::splat(simd, word), right[j], sums[i][j]);
+                        for i in 0..M {
+                            let word = a[i].add($at).cast::<W::Sum>().read_unaligned();
+                            for j in 0..N {
+                                sums[i][j] = step(Vector::splat(simd, word), right[j], sums[i][j]);
+                            }
                         }
+                    };
+                }
+                let mut single = words;
+                // With only twelve sums, counting takes much of a core that has a second thread.
+                if const { vectors::<S>() == 2 && M == ROWS && N == 2 } && along == 1 {
+                    while single >= 4 {
+                        for word in 0..4 {
+                            add_word!(at + word, b);
+                            b = b.wrapping_add(b_stride);
+                        }
+                        (at, single) = (opaque(at + 4), single - 4);
                     }
+                }
+                for _ in 0..single {
+                    add_word!(at, b);
                     at = at.wrapping_add(along);
+                    if const { vectors::<S>() == 2 } {
+                        at = opaque(at);
+                    }
                     b = b.wrapping_add(b_stride);
                 }
                 left -= words;

@@ -108,6 +108,22 @@ impl Isa for pulp::Scalar {}
 #[cfg(target_arch = "aarch64")]
 impl Isa for pulp::aarch64::Neon {}
 
+/// The same number, of which the compiler knows nothing. Unlike `black_box` it stays in a register.
+#[inline(always)]
+pub(crate) fn opaque(value: usize) -> usize {
+    cfg_select! {
+        any(target_arch = "x86_64", target_arch = "aarch64") => {
+            let mut value = value;
+            // SAFETY: there is no instruction.
+            unsafe {
+                std::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+            }
+            value
+        }
+        _ => { value }
+    }
+}
+
 /// The vectors of the [`InstructionSet`] in use, with the proof that the machine has them.
 #[derive(Clone, Copy)]
 pub(crate) enum Level {
@@ -125,6 +141,13 @@ impl Level {
     pub(crate) fn get() -> Self {
         instruction_set::chosen().1
     }
+}
+
+/// Whether AVX2 is the widest set in use. It stands for the processors that have no wider one, whose L2
+/// is small and whose memory comes faster in several streams than in one.
+#[inline]
+pub(crate) fn is_avx2() -> bool {
+    lanes::<f32>() == 8
 }
 
 #[cfg(target_arch = "x86_64")]

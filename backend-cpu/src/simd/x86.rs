@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use pulp::x86::{V3, V4};
 
-use super::Isa;
+use super::{Isa, opaque};
 
 /// Runs `body` compiled for AVX2. The token must come from [`Level`](super::Level).
 #[inline(always)]
@@ -102,8 +102,9 @@ isa! {
 ///
 /// # Safety
 /// AVX2 is present, and the two sides are disjoint and valid, with rows of at least those lengths.
+/// If the blocks are `WHOLE`, the shape has room for one.
 #[target_feature(enable = "avx2")]
-pub(crate) unsafe fn transpose<E>(
+pub(crate) unsafe fn transpose<E, const WHOLE: bool>(
     (from, from_stride): (*const E, isize),
     (to, to_stride): (*mut E, isize),
     [rows, cols]: [usize; 2],
@@ -118,13 +119,27 @@ pub(crate) unsafe fn transpose<E>(
     // The last block of each axis overlaps its neighbour rather than being short.
     let start = |block: usize, len: usize, all: usize| (block * len).min(all.saturating_sub(len));
     for row in (0..rows.div_ceil(2 * side)).map(|block| start(block, 2 * side, rows)) {
-        let line = |r: usize| from.wrapping_offset((row + r).min(rows - 1) as isize * from_stride);
+        let line = |r: usize| {
+            let row = if WHOLE { row + r } else { (row + r).min(rows - 1) };
+            from.wrapping_offset(row as isize * from_stride)
+        };
         for col in (0..cols.div_ceil(side)).map(|block| start(block, side, cols)) {
             let mut vectors = [_mm256_setzero_si256(); 16];
+            // Seen through, every row would take a register for its address.
+            let (mut low, half) = (line(0).wrapping_add(col), side as isize * from_stride);
             for (r, vector) in vectors[..side].iter_mut().enumerate() {
-                let (low, high) = (line(r).wrapping_add(col), line(r + side).wrapping_add(col));
+                let high = if WHOLE {
+                    low.wrapping_offset(half)
+                } else {
+                    line(r + side).wrapping_add(col)
+                };
                 // SAFETY: the caller's promise.
                 *vector = unsafe { _mm256_loadu2_m128i(high.cast(), low.cast()) };
+                low = if WHOLE {
+                    low.wrapping_offset(from_stride).map_addr(opaque)
+                } else {
+                    line(r + 1).wrapping_add(col)
+                };
             }
             // Each perfect shuffle trades one bit of the row for one of the column.
             for _ in 0..side.ilog2() {
@@ -133,12 +148,13 @@ pub(crate) unsafe fn transpose<E>(
                     (vectors[2 * r], vectors[2 * r + 1]) = interleave(old[r], old[r + side / 2]);
                 }
             }
+            let mut line = to.wrapping_offset(col as isize * to_stride).wrapping_add(row);
             for (c, &vector) in vectors[..side].iter().enumerate() {
-                if c < cols {
-                    let at = (col + c) as isize * to_stride + row as isize;
+                if WHOLE || c < cols {
                     // SAFETY: the caller's promise.
-                    unsafe { _mm256_storeu_si256(to.offset(at).cast(), vector) };
+                    unsafe { _mm256_storeu_si256(line.cast(), vector) };
                 }
+                line = line.wrapping_offset(to_stride);
             }
         }
     }

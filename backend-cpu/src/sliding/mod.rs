@@ -85,19 +85,3 @@ pub(crate) fn whole<'a>(operands: &Operands<'a>, role: Role) -> Source<'a> {
     let Source { bytes, dtype } = operands.input(role);
     Source { bytes: &bytes[..operands.layout(role).numel() * dtype.size()], dtype }
 }
-
-/// The same number, of which the compiler knows nothing. Unlike `black_box` it stays in a register.
-#[inline(always)]
-pub(crate) fn opaque(value: usize) -> usize {
-    cfg_select! {
-        any(target_arch = "x86_64", target_arch = "aarch64") => {
-            let mut value = value;
-            // SAFETY: there is no instruction.
-            unsafe {
-                std::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
-            }
-            value
-        }
-        _ => { value }
-    }
-}

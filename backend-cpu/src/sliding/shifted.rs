@@ -287,6 +287,6 @@ unsafe fn pick<S: Isa, T: Real>(
             values.store(to.add(at));
         }
         // Seen through, the loop becomes a call of `memcpy`, which costs more than a short row.
-        at = crate::sliding::opaque(at + lanes);
+        at = crate::simd::opaque(at + lanes);
     }
 }

@@ -17,7 +17,7 @@ use crate::conv::tile::{Products, ROWS, Term, Terms, steps};
 use crate::conv::{Geometry, Method, Pass, pairing};
 use crate::number::Real;
 use crate::operands::{Operands, Source};
-use crate::simd::{LINE, Pairs, Upcoming, VECTOR};
+use crate::simd::{LINE, Pairs, Upcoming, VECTOR, is_avx2};
 use crate::sliding::{Band, Direction, Planes, Shifted, Use, is_uneven, memory, odd};
 use crate::work::{Arena, Crew, GRAIN, Needs, even, piece, pieces, with_next};
 
@@ -74,7 +74,8 @@ impl<T: Real> Slide<T> {
         let share =
             if slab == summed { results } else { even(results, (512 / classes).max(BLOCK)) };
         let kept = classes * if slab == summed { share.min(BLOCK) } else { share / 2 + 1 };
-        let positions = &|lines: usize| (ROOM / kept.max(slab * lines)).clamp(4 * VECTOR, SMALL);
+        let room = if is_avx2() { ROOM / 2 } else { ROOM };
+        let positions = &|lines: usize| (room / kept.max(slab * lines)).clamp(4 * VECTOR, SMALL);
         let layout = Shifted::new(
             &sliding,
             &Use { direction, images, results: share, positions, gaps: true },
@@ -113,10 +114,19 @@ impl<T: Real> Slide<T> {
         let plane = sliding.input_len() * size_of::<T>();
         this.in_place = sliding.is_identity()
             && geometry.dtype == T::DTYPE
+            // A narrow tile reads one cache line of each, which many strips had better find packed.
+            && !(is_avx2() && this.share > 2 * BLOCK)
             && this.layout.bands.shape()[0] == 1
             && sliding.input_len().is_multiple_of(VECTOR)
             && !plane.is_multiple_of(32 * LINE);
         this
+    }
+
+    /// Result channels in a block.
+    fn height(&self) -> usize {
+        let rows = even(self.share, BLOCK);
+        // Wider tiles come in two heights, which leaves them no short strip.
+        if is_avx2() { rows.next_multiple_of(ROWS).min(self.share) } else { rows }
     }
 
     /// From one channel to the next, as the tiles see them.
@@ -161,7 +171,7 @@ impl<T: Real> Slide<T> {
 
     /// The strides of classes and of result channels in the sums.
     fn sums_strides(&self) -> [usize; 2] {
-        let kept = if self.slab == self.summed { even(self.share, BLOCK) } else { self.share };
+        let kept = if self.slab == self.summed { self.height() } else { self.share };
         let row = odd(self.layout.row_len());
         [self.bundle * kept * row, row]
     }
@@ -232,7 +242,7 @@ impl<T: Real> Slide<T> {
         let ([copy, sums, widened, staged], Task { groups, band, share }) = (buffers, task);
         let (taps, positions) = (self.geometry.sliding.taps(), self.layout.positions(band));
         let (stride, [class_len, row]) = (self.geometry.inputs * taps, self.sums_strides());
-        let (height, size) = (even(self.share, BLOCK), all.weights.dtype.size());
+        let (height, size) = (self.height(), all.weights.dtype.size());
         for slab in pieces(0..self.summed, self.slab) {
             let channels = Self::channels(groups, self.summed, &slab);
             let values = self.load(all.source, (band, channels), [groups.len(), slab.len()], copy);

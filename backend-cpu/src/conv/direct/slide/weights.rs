@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::{BLOCK, Slide};
+use super::Slide;
 use crate::conv::{Geometry, Pass, pairing, view};
 use crate::number::Real;
 use crate::operands::Source;
-use crate::work::even;
 
 impl<T: Real> Slide<T> {
     /// The order of the weight's axes, for a pair that is result channels and then summed ones.
@@ -16,7 +15,7 @@ impl<T: Real> Slide<T> {
 
     /// The most outputs and inputs of a group that are at hand at once.
     pub(super) fn weights_shape(&self) -> [usize; 2] {
-        self.as_stored([even(self.share, BLOCK), self.slab])
+        self.as_stored([self.height(), self.slab])
     }
 
     /// From one output's weights to the next, as the tiles see them.
