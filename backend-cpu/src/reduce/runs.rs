@@ -6,7 +6,7 @@ use ebbtide_core::kernel::Reduction;
 use crate::number::Number;
 use crate::simd::lanes::{self, Lane};
 use crate::simd::slices::{fold, update};
-use crate::simd::{Isa, Vector, prefetch_bytes, vectorized};
+use crate::simd::{Isa, Vector, is_avx2, prefetch_bytes, vectorized};
 use crate::work::pieces;
 
 /// Elements that cover the latency of memory.
@@ -78,7 +78,31 @@ fn fold_floats<T: Lane>(op: Reduction, from: &[T], [step, len]: [usize; 2], tota
         });
     }
     let squares = op == Reduction::SumSquares;
-    vectorized!(|simd| for (index, total) in totals.iter_mut().enumerate() {
+    // A run from each quarter makes four streams. Its sum has the bits that it has alone.
+    let gap = if len >= AHEAD / 8 && is_avx2() { totals.len() / 4 } else { 0 };
+    let all = &mut *totals;
+    vectorized!(|simd| for index in 0..gap {
+        let run = |part: usize| &from[(part * gap + index) * step..][..len];
+        let runs = [run(0), run(1), run(2), run(3)];
+        let sums = lanes::sums::<_, T, 4>(
+            simd,
+            len,
+            #[inline(always)]
+            |at| {
+                let mut terms = [Vector::splat(simd, T::ZERO); 4];
+                for (term, run) in terms.iter_mut().zip(runs) {
+                    at.prefetch(run, AHEAD / 16);
+                    let x = at.read(run);
+                    *term = if squares { x * x } else { x };
+                }
+                terms
+            },
+        );
+        for (part, sum) in sums.into_iter().enumerate() {
+            all[part * gap + index] = sum;
+        }
+    });
+    vectorized!(|simd| for (index, total) in totals.iter_mut().enumerate().skip(4 * gap) {
         let run = &from[index * step..][..len];
         [*total] = lanes::sums::<_, T, 1>(
             simd,
@@ -122,8 +146,8 @@ pub(super) fn merge_runs<T: Number>(
     [step, count]: [usize; 2],
 ) {
     let (len, all) = (totals.len(), &mut *totals);
-    // Long runs with no gap between them wait for memory, which is fastest in its own order.
-    if len >= AHEAD && step == len {
+    // Long runs with no gap between them wait for memory, which can be fastest in its own order.
+    if len >= AHEAD && step == len && !is_avx2() {
         return with_functions!(op, |term, combine| for run in from[..count * len].chunks(len) {
             for (totals, run) in all.chunks_mut(128).zip(run.chunks(128)) {
                 prefetch_bytes(run.as_ptr().wrapping_add(AHEAD), size_of_val(run));

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         streamed_rows_have_the_same_bits => Cpu,
         transposes_of_every_element_size => Cpu,
         short_rows_of_every_element_size => Cpu,
+        a_row_sums_as_it_does_alone => Cpu,
         reductions_of_views => Cpu,
         extremes_find_a_nan_anywhere => Cpu,
         a_fused_map_has_the_bits_of_its_steps => Cpu,
@@ -134,6 +135,17 @@ fn extremes_find_a_nan_anywhere(cx: &Context) -> Result<()> {
         }
         for holds in [nan.min(1)?.isnan()?, high.max(1)?.isinf()?, low.min(1)?.eq(-2.0)?] {
             assert!(holds.all(..)?.item::<bool>()?, "{dtype} rows of {len}");
+        }
+    }
+    Ok(())
+}
+
+fn a_row_sums_as_it_does_alone(cx: &Context) -> Result<()> {
+    for (dtype, len) in [(DType::F32, 256), (DType::F32, 2077), (DType::F64, 301)] {
+        let x = Tensor::uniform([23, len + 3], -1.0, 1.0, dtype, cx)?.narrow(1, 3, len)?;
+        let sums = x.sum(1)?;
+        for row in 0..23 {
+            assert_same(&sums.narrow(0, row, 1)?, &x.narrow(0, row, 1)?.sum(1)?)?;
         }
     }
     Ok(())
