@@ -107,6 +107,9 @@ pub(crate) trait Real:
     /// `exp(self)` where that does not overflow. It may give 0 for a subnormal.
     fn exp(self, simd: impl Isa) -> Self;
 
+    /// Likewise of each lane of some vectors, but for the last digit. Several at once are quicker.
+    fn exps<S: Isa, const N: usize>(simd: S, x: [Self::Vector<S>; N]) -> [Self::Vector<S>; N];
+
     fn tanh(self, simd: impl Isa) -> Self;
 }
 
@@ -116,6 +119,11 @@ impl Real for f32 {
     #[inline(always)]
     fn exp(self, simd: impl Isa) -> Self {
         math::exp_normal(simd, self)
+    }
+
+    #[inline(always)]
+    fn exps<S: Isa, const N: usize>(simd: S, x: [F32s<S>; N]) -> [F32s<S>; N] {
+        math::exps_normal(simd, x)
     }
 
     #[inline(always)]
@@ -130,6 +138,16 @@ impl Real for f64 {
     #[inline(always)]
     fn exp(self, simd: impl Isa) -> Self {
         math::double::exp(simd, self)
+    }
+
+    #[inline(always)]
+    fn exps<S: Isa, const N: usize>(simd: S, mut x: [F64s<S>; N]) -> [F64s<S>; N] {
+        for vector in &mut x {
+            for lane in bytemuck::cast_slice_mut(std::slice::from_mut(&mut vector.1)) {
+                *lane = math::double::exp(simd, *lane);
+            }
+        }
+        x
     }
 
     #[inline(always)]

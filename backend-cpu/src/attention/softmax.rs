@@ -2,7 +2,7 @@
 
 use super::{LANES, QUERIES};
 use crate::number::Real;
-use crate::simd::{Isa, slices, vectorized};
+use crate::simd::{Isa, Vector, slices, vectorized};
 
 pub(super) struct Softmax<T>([Running<T>; QUERIES / LANES]);
 
@@ -54,7 +54,7 @@ pub(super) fn shift<T: Real>(largest: T) -> T {
 impl<T: Real> Running<T> {
     /// Turns the leading columns of a tile into weights, and rescales the sums so far to match.
     #[inline(always)]
-    fn absorb(&mut self, simd: impl Isa, scores: &mut [T], sums: &mut [T]) {
+    fn absorb<S: Isa>(&mut self, simd: S, scores: &mut [T], sums: &mut [T]) {
         let mut largest = self.largest;
         for row in scores.chunks(QUERIES) {
             slices::update(&mut largest, &row[..LANES], |a, b| if b > a { b } else { a });
@@ -65,16 +65,40 @@ impl<T: Real> Running<T> {
             factors[i] = (self.largest[i] - shifts[i]).exp(simd);
             total[i] = total[i] * factors[i];
         }
-        for row in scores.chunks_mut(QUERIES) {
-            let row = &mut row[..LANES];
-            for i in 0..LANES {
-                row[i] = (row[i] - shifts[i]).exp(simd);
-                total[i] += row[i];
-            }
+        // Four vectors at once, or the two that make the lanes.
+        match 4 * T::Vector::<S>::LANES <= LANES {
+            true => weigh::<S, T, 4>(simd, scores, &shifts, &mut total),
+            false => weigh::<S, T, 2>(simd, scores, &shifts, &mut total),
         }
         for row in sums.chunks_mut(QUERIES) {
             slices::update(&mut row[..LANES], &factors, T::times);
         }
         *self = Self { largest, total };
+    }
+}
+
+/// Sets the leading columns of a tile to `exp(score - shift)`, and adds those to their totals.
+#[inline(always)]
+fn weigh<S: Isa, T: Real, const N: usize>(
+    simd: S,
+    scores: &mut [T],
+    shifts: &[T; LANES],
+    totals: &mut [T; LANES],
+) {
+    let lanes = T::Vector::<S>::LANES;
+    for row in scores.chunks_mut(QUERIES) {
+        let row = &mut row[..LANES];
+        for first in (0..LANES / (N * lanes)).map(|index| index * N * lanes) {
+            let mut weights = [Vector::splat(simd, T::ZERO); N];
+            for (way, weight) in weights.iter_mut().enumerate() {
+                let at = first + way * lanes;
+                *weight = T::Vector::read(simd, row, at) - Vector::read(simd, shifts, at);
+            }
+            for (way, weight) in T::exps(simd, weights).into_iter().enumerate() {
+                let at = first + way * lanes;
+                weight.write(row, at);
+                (weight + Vector::read(simd, totals, at)).write(totals, at);
+            }
+        }
     }
 }

@@ -24,15 +24,23 @@ pub(super) const ROWS: usize = 64;
 const PATCH: usize = 4096;
 const BLOCK: usize = 2048;
 /// Rows up to this length take longer to combine across their lanes than to turn.
-pub(super) const SHORT: usize = 40;
+const SHORT: usize = 40;
 /// Rows up to this length stay in the L2 cache while the next one arrives.
 const CACHED: usize = 1 << 16;
 
 /// A value for each row of a group.
 pub(super) type PerRow = [f64; ROWS];
 
-/// Room for the columns of short rows.
-pub(super) type Turned<T> = [MaybeUninit<[T; ROWS]>; SHORT];
+/// Room for the columns of short rows, in which no vector crosses a cache line.
+#[repr(align(64))]
+pub(super) struct Turned<T>([MaybeUninit<[T; ROWS]>; SHORT]);
+
+impl<T> Turned<T> {
+    #[inline(always)]
+    pub(super) fn new() -> Self {
+        Self([const { MaybeUninit::uninit() }; SHORT])
+    }
+}
 
 /// The shape and dtype of a kernel's main operand.
 #[derive(Clone, Copy)]
@@ -151,7 +159,7 @@ impl<'a, T> Patch<'a, T> {
     {
         let (rows, len) = (self.rows, self.len());
         assert!(rows <= ROWS && self.inputs[0].len() == rows * len);
-        let columns = &mut room[..len];
+        let columns = &mut room.0[..len];
         if rows < ROWS {
             columns.fill(MaybeUninit::zeroed());
         }

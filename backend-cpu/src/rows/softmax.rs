@@ -1,15 +1,13 @@
 //! Softmax, its gradient, and cross-entropy.
 
-use std::mem::MaybeUninit;
-
 use ebbtide_core::device::Operand;
 use ebbtide_core::internal::Role;
 
-use super::group::{Group, Input, Patch, PerRow, ROWS, Rows, SHORT, Target};
+use super::group::{Group, Input, Patch, PerRow, ROWS, Rows, Target, Turned};
 use super::splat;
 use crate::number::with_real;
 use crate::operands::{Operands, Sink};
-use crate::simd::lanes::{Lane, each, fold, sums};
+use crate::simd::lanes::{Lane, each, exp_sums, fold, sums};
 use crate::simd::{Isa, Vector, prefetch, vectorized};
 use crate::strided::copy;
 use crate::work::{Arena, Crew, Needs, Routine};
@@ -40,13 +38,14 @@ fn find_excess<T: Lane>(group: &mut Group<'_, '_, T>, peaks: &PerRow) -> PerRow 
         vectorized!(|simd| for (row, &peak) in peaks[..patch.rows].iter().enumerate() {
             let (x, peak) = (patch.row(0, row), splat::<T, _>(simd, peak));
             let (zero, one) = (splat::<T, _>(simd, 0.0), splat::<T, _>(simd, 1.0));
-            let [small, ones] = sums::<_, T, 2>(
+            let [small, ones] = exp_sums::<_, T, 2>(
                 simd,
                 x.len(),
                 #[inline(always)]
-                |at| {
+                |at| at.read(x) - peak,
+                #[inline(always)]
+                |at, term| {
                     at.prefetch(x, patch.ahead);
-                    let term = T::exps(simd, at.read(x) - peak);
                     [term.if_less(one, term, zero), term.if_less(one, zero, term)]
                 },
             );
@@ -80,13 +79,15 @@ fn exponentiate<T: Lane>(
         let scales = &mut scales[..patch.rows];
         for (row, (total, y)) in scales.iter_mut().zip(y.values.chunks_mut(len)).enumerate() {
             let (x, peak) = (patch.row(0, row), splat::<T, _>(simd, peaks[row]));
-            [*total] = sums::<_, T, 1>(
+            let (y, ahead) = (&mut y[..len], patch.ahead);
+            [*total] = exp_sums::<_, T, 1>(
                 simd,
                 len,
                 #[inline(always)]
-                |at| {
-                    at.prefetch(x, patch.ahead);
-                    let term = T::exps(simd, at.read(x) - peak);
+                |at| at.read(x) - peak,
+                #[inline(always)]
+                |at, term| {
+                    at.prefetch(x, ahead);
                     at.write(y, term);
                     [term]
                 },
@@ -110,8 +111,7 @@ fn exponentiate<T: Lane>(
 
 /// The softmax of short rows, a column at a time.
 fn softmax_across<T: Lane>(patch: &Patch<'_, T>, mut y: Target<'_, T>) {
-    let (shape @ [rows, len], mut room) =
-        ([patch.rows, patch.len()], [MaybeUninit::uninit(); SHORT]);
+    let (shape @ [rows, len], mut room) = ([patch.rows, patch.len()], Turned::new());
     let columns = patch.turn(&mut room);
     let (all, next) = (&mut *columns, patch.inputs[0].as_ptr().wrapping_add(patch.ahead));
     vectorized!(|simd| softmax_of_columns(simd, all, rows, next));
@@ -140,12 +140,14 @@ fn softmax_of_columns<S: Isa, T: Lane>(
             }
         }
         for column in &mut *columns {
-            for (way, total) in totals.iter_mut().enumerate() {
+            let mut terms = peaks;
+            for (way, term) in terms.iter_mut().enumerate() {
+                *term = T::Vector::read(simd, column, first + way * lanes) - *term;
+            }
+            for (way, term) in T::exps(simd, terms).into_iter().enumerate() {
                 prefetch(next);
-                let x = T::Vector::read(simd, column, first + way * lanes);
-                let term = T::exps(simd, x - peaks[way]);
                 term.write(column, first + way * lanes);
-                (*total, next) = (*total + term, next.wrapping_add(lanes));
+                (totals[way], next) = (totals[way] + term, next.wrapping_add(lanes));
             }
         }
         for total in &mut totals {
@@ -228,7 +230,7 @@ impl Softmax {
                         let (y, dy) = (at.read(y), at.read(dy));
                         dx.put(
                             at,
-                            if log { dy - T::exps(simd, y) * total } else { y * (dy - total) },
+                            if log { dy - T::exps(simd, [y])[0] * total } else { y * (dy - total) },
                         );
                     },
                 );

@@ -1,10 +1,8 @@
 //! The mean and the spread of rows, by which a norm standardises them.
 
-use std::mem::MaybeUninit;
-
 use ebbtide_core::DType;
 
-use super::group::{Group, Patch, PerRow, ROWS, Rows, SHORT};
+use super::group::{Group, Patch, PerRow, ROWS, Rows, Turned};
 use super::splat;
 use crate::convert;
 use crate::operands::Source;
@@ -119,7 +117,7 @@ fn sum_squares<T: Lane>(patch: &Patch<'_, T>, means: &PerRow, totals: &mut PerRo
 
 /// As [`Measure::spread_along`] for short rows.
 fn spread_across<T: Lane>(patch: &Patch<'_, T>, centered: bool, totals: &mut [PerRow]) {
-    let (len, mut room) = (patch.len(), [MaybeUninit::uninit(); SHORT]);
+    let (len, mut room) = (patch.len(), Turned::new());
     let columns = &*patch.turn(&mut room);
     vectorized!(|_| {
         let [mut means, mut excess, mut squares] = [[T::ZERO; ROWS]; 3];

@@ -1,6 +1,8 @@
 //! Loops over a row of any length in whole vectors. The last is masked, so a short row costs a few
 //! instructions and no scalar loop.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 
 use super::{Isa, VECTOR, Vector, math, prefetch};
@@ -17,14 +19,11 @@ pub(crate) trait Lane: Real {
     /// Any of them, if one is NaN.
     fn largest<S: Isa>(simd: S, values: Self::Vector<S>) -> Self;
 
-    /// [`Real::exp`] of each lane.
-    fn exps<S: Isa>(simd: S, values: Self::Vector<S>) -> Self::Vector<S>;
-
     fn log1p(self, simd: impl Isa) -> Self;
 }
 
 macro_rules! lanes {
-    ($($type:ty, $register:ident: $max:ident, $log1p:path;)*) => {$(
+    ($($type:ty: $max:ident, $log1p:path;)*) => {$(
         impl Lane for $type {
             const POSITIONS: &[Self; VECTOR] =
                 &[0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
@@ -32,16 +31,6 @@ macro_rules! lanes {
             #[inline(always)]
             fn largest<S: Isa>(simd: S, values: Self::Vector<S>) -> Self {
                 simd.$max(register::<S, Self, _>(values))
-            }
-
-            #[inline(always)]
-            fn exps<S: Isa>(simd: S, values: Self::Vector<S>) -> Self::Vector<S> {
-                let mut register = [register::<S, Self, S::$register>(values)];
-                let lanes = bytemuck::cast_slice_mut::<_, Self>(&mut register);
-                for lane in lanes.iter_mut() {
-                    *lane = Real::exp(*lane, simd);
-                }
-                Vector::read(simd, &*lanes, 0)
             }
 
             #[inline(always)]
@@ -53,8 +42,8 @@ macro_rules! lanes {
 }
 
 lanes! {
-    f32, f32s: reduce_max_f32s, math::log1p;
-    f64, f64s: reduce_max_f64s, math::double::log1p;
+    f32: reduce_max_f32s, math::log1p;
+    f64: reduce_max_f64s, math::double::log1p;
 }
 
 #[inline(always)]
@@ -68,25 +57,45 @@ fn register<S: Isa, T: Real, R: bytemuck::Pod>(values: T::Vector<S>) -> R {
 #[derive(Clone, Copy)]
 pub(crate) struct At<S> {
     simd: S,
-    start: usize,
-    /// The row's end, if that is inside the vector.
-    end: Option<usize>,
+    /// The first element and the length of a few vectors, whose bounds are then checked only once. It
+    /// is shorter than a vector at the row's end.
+    group: [usize; 2],
+    /// From that element to this vector's.
+    offset: usize,
+    is_whole: bool,
 }
 
 impl<S: Isa> At<S> {
+    /// One of the whole vectors among `len` elements from `start` on.
+    #[inline(always)]
+    fn whole(simd: S, [start, len]: [usize; 2], offset: usize) -> Self {
+        Self { simd, group: [start, len], offset, is_whole: true }
+    }
+
+    /// What a row of `len` has left from `start` on.
+    #[inline(always)]
+    fn last(simd: S, start: usize, len: usize) -> Self {
+        Self { simd, group: [start, len - start], offset: 0, is_whole: false }
+    }
+
+    #[inline(always)]
+    fn range(self) -> Range<usize> {
+        self.group[0]..self.group[0] + self.group[1]
+    }
+
     #[inline(always)]
     pub(crate) fn read<T: Lane>(self, row: &[T]) -> T::Vector<S> {
-        match self.end {
-            Some(end) => Vector::read_first(self.simd, &row[self.start..end]),
-            None => Vector::read(self.simd, row, self.start),
+        match self.is_whole {
+            true => Vector::read(self.simd, &row[self.range()], self.offset),
+            false => Vector::read_first(self.simd, &row[self.range()]),
         }
     }
 
     #[inline(always)]
     pub(crate) fn write<T: Lane>(self, row: &mut [T], values: T::Vector<S>) {
-        match self.end {
-            Some(end) => values.write_first(&mut row[self.start..end]),
-            None => values.write(row, self.start),
+        match self.is_whole {
+            true => values.write(&mut row[self.range()], self.offset),
+            false => values.write_first(&mut row[self.range()]),
         }
     }
 
@@ -96,7 +105,7 @@ impl<S: Isa> At<S> {
     /// The row is whole cache lines, and [`fence`](super::fence) is called before it is used.
     #[inline(always)]
     pub(crate) unsafe fn stream<T: Lane>(self, row: &mut [T], values: T::Vector<S>) {
-        let to = &mut row[self.start..][..T::Vector::<S>::LANES];
+        let to = &mut row[self.range()][self.offset..][..T::Vector::<S>::LANES];
         // SAFETY: the caller's promise, and a vector divides a line.
         unsafe { values.store_as(T::DTYPE, to.as_mut_ptr().cast(), true) }
     }
@@ -104,7 +113,7 @@ impl<S: Isa> At<S> {
     /// Starts to load what lies so many elements further on.
     #[inline(always)]
     pub(crate) fn prefetch<T>(self, row: &[T], ahead: usize) {
-        prefetch(row.as_ptr().wrapping_add(self.start + ahead));
+        prefetch(row.as_ptr().wrapping_add(self.group[0] + self.offset + ahead));
     }
 }
 
@@ -113,11 +122,11 @@ impl<S: Isa> At<S> {
 pub(crate) fn each<S: Isa, T: Lane>(simd: S, len: usize, mut visit: impl FnMut(At<S>)) {
     let mut start = 0;
     while start + T::Vector::<S>::LANES <= len {
-        visit(At { simd, start, end: None });
+        visit(At::whole(simd, [start, T::Vector::<S>::LANES], 0));
         start += T::Vector::<S>::LANES;
     }
     if start < len {
-        visit(At { simd, start, end: Some(len) });
+        visit(At::last(simd, start, len));
     }
 }
 
@@ -125,9 +134,27 @@ pub(crate) fn each<S: Isa, T: Lane>(simd: S, len: usize, mut visit: impl FnMut(A
 #[inline(always)]
 pub(crate) fn fold<S: Isa, T: Lane, const K: usize>(
     simd: S,
-    (len, identity): (usize, T),
+    row: (usize, T),
     combine: impl Fn(T::Vector<S>, T::Vector<S>) -> T::Vector<S>,
     mut terms: impl FnMut(At<S>) -> [T::Vector<S>; K],
+) -> [T::Vector<S>; K] {
+    fold_exps::<S, T, K, false>(
+        simd,
+        (row, combine),
+        #[inline(always)]
+        |_| Vector::splat(simd, T::ZERO),
+        #[inline(always)]
+        |at, _| terms(at),
+    )
+}
+
+/// As [`fold`]. With `EXP`, the terms are also given `exp` of the `argument`.
+#[inline(always)]
+fn fold_exps<S: Isa, T: Lane, const K: usize, const EXP: bool>(
+    simd: S,
+    ((len, identity), combine): ((usize, T), impl Fn(T::Vector<S>, T::Vector<S>) -> T::Vector<S>),
+    argument: impl Fn(At<S>) -> T::Vector<S>,
+    mut terms: impl FnMut(At<S>, T::Vector<S>) -> [T::Vector<S>; K],
 ) -> [T::Vector<S>; K] {
     let (lanes, identity) = (T::Vector::<S>::LANES, Vector::splat(simd, identity));
     macro_rules! merge {
@@ -138,15 +165,22 @@ pub(crate) fn fold<S: Isa, T: Lane, const K: usize>(
             }
         };
     }
+    macro_rules! exps {
+        ($($at:expr),*) => {
+            if EXP { T::exps(simd, [$(argument($at)),*]) } else { [$(argument($at)),*] }
+        };
+    }
     let (mut totals, mut start) = ([identity; K], 0);
     while start + 4 * lanes <= len {
         // Several running values hide each one's latency, and short blocks keep its error small.
         let (end, mut ways) = (len.min(start + BLOCK * lanes), [[identity; K]; 4]);
         while start + 4 * lanes <= end {
-            merge!(ways[0], terms(At { simd, start, end: None }));
-            merge!(ways[1], terms(At { simd, start: start + lanes, end: None }));
-            merge!(ways[2], terms(At { simd, start: start + 2 * lanes, end: None }));
-            merge!(ways[3], terms(At { simd, start: start + 3 * lanes, end: None }));
+            let at = |way: usize| At::whole(simd, [start, 4 * lanes], way * lanes);
+            let [a, b, c, d] = exps!(at(0), at(1), at(2), at(3));
+            merge!(ways[0], terms(at(0), a));
+            merge!(ways[1], terms(at(1), b));
+            merge!(ways[2], terms(at(2), c));
+            merge!(ways[3], terms(at(3), d));
             start += 4 * lanes;
         }
         merge!(ways[0], ways[1]);
@@ -155,13 +189,15 @@ pub(crate) fn fold<S: Isa, T: Lane, const K: usize>(
         merge!(totals, ways[0]);
     }
     while start + lanes <= len {
-        merge!(totals, terms(At { simd, start, end: None }));
+        let at = At::whole(simd, [start, lanes], 0);
+        merge!(totals, terms(at, exps!(at)[0]));
         start += lanes;
     }
     if start < len {
         let positions = T::Vector::<S>::read(simd, T::POSITIONS, 0);
         let end = Vector::splat(simd, T::POSITIONS[len % lanes]);
-        let mut last = terms(At { simd, start, end: Some(len) });
+        let at = At::last(simd, start, len);
+        let mut last = terms(at, exps!(at)[0]);
         for term in &mut last {
             *term = positions.if_less(end, *term, identity);
         }
@@ -177,14 +213,34 @@ pub(crate) fn sums<S: Isa, T: Lane, const K: usize>(
     len: usize,
     terms: impl FnMut(At<S>) -> [T::Vector<S>; K],
 ) -> [T; K] {
-    let mut sums = [T::ZERO; K];
-    let vectors = fold::<S, T, K>(
+    across::<S, T, K>(fold::<S, T, K>(
         simd,
         (len, T::ZERO),
         #[inline(always)]
         |a, b| a + b,
         terms,
+    ))
+}
+
+/// As [`sums`], of terms that are made from `exp(argument)`.
+#[inline(always)]
+pub(crate) fn exp_sums<S: Isa, T: Lane, const K: usize>(
+    simd: S,
+    len: usize,
+    argument: impl Fn(At<S>) -> T::Vector<S>,
+    terms: impl FnMut(At<S>, T::Vector<S>) -> [T::Vector<S>; K],
+) -> [T; K] {
+    let adding = (
+        (len, T::ZERO),
+        #[inline(always)]
+        |a, b| a + b,
     );
+    across::<S, T, K>(fold_exps::<S, T, K, true>(simd, adding, argument, terms))
+}
+
+#[inline(always)]
+fn across<S: Isa, T: Lane, const K: usize>(vectors: [T::Vector<S>; K]) -> [T; K] {
+    let mut sums = [T::ZERO; K];
     for (sum, vector) in sums.iter_mut().zip(vectors) {
         *sum = vector.sum();
     }

@@ -6,12 +6,16 @@ pub(crate) mod double;
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use super::Isa;
+use super::{F32s, Isa, Vector};
 
 /// Adding this to a small float rounds it to an integer, which lands in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 /// `ln 2` in two parts, the first short enough that its multiples are exact.
 const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+/// Of `(exp(r) - 1 - r) / r^2`.
+const EXP_SERIES: [f32; 5] = [0.001_394_647_9, 0.008_366_602, 0.041_666_28, 0.166_665_43, 0.5];
+/// Below this, `exp` is near the subnormals.
+const LEAST_NORMAL: f32 = -87.0;
 /// Beyond this, [`sin_near`] loses accuracy.
 pub(crate) const NEAR: f32 = 1e5;
 
@@ -37,8 +41,8 @@ fn split_exp<S: Isa>(simd: S, x: f32) -> (i32, f32) {
     let n = rounded - ROUNDER;
     let r = fma(simd, n, -LN_2_PARTS[1], fma(simd, n, -LN_2_PARTS[0], x));
     // In two halves, since the length of the chain of operations sets the speed.
-    let high = horner(simd, r, [0.001_394_647_9, 0.008_366_602, 0.041_666_28]);
-    let series = fma(simd, r * r, high, fma(simd, r, 0.166_665_43, 0.5));
+    let [high @ .., a, b] = EXP_SERIES;
+    let series = fma(simd, r * r, horner(simd, r, high), fma(simd, r, a, b));
     (rounded.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(), fma(simd, r * r, series, r))
 }
 
@@ -60,7 +64,45 @@ pub(crate) fn exp<S: Isa>(simd: S, x: f32) -> f32 {
 pub(crate) fn exp_normal<S: Isa>(simd: S, x: f32) -> f32 {
     let (n, q) = split_exp(simd, x);
     let scale = power_of_two(n);
-    if x < -87.0 { 0.0 } else { fma(simd, q, scale, scale) }
+    if x < LEAST_NORMAL { 0.0 } else { fma(simd, q, scale, scale) }
+}
+
+/// [`exp_normal`] of several vectors, which take each step together. A processor looks too few
+/// instructions ahead to overlap whole chains of steps, and the compiler would keep those apart.
+#[inline(always)]
+pub(crate) fn exps_normal<S: Isa, const N: usize>(simd: S, x: [F32s<S>; N]) -> [F32s<S>; N] {
+    macro_rules! each {
+        ($i:ident => $value:expr) => {{
+            let mut all = x;
+            for $i in 0..N {
+                all[$i] = $value;
+            }
+            all
+        }};
+    }
+    macro_rules! all {
+        ($value:expr) => {
+            F32s::splat(simd, $value)
+        };
+    }
+    // With the exponent's bias, so that a shift makes the power of two.
+    let (rounder, least) = (all!(ROUNDER + 127.0), all!(LEAST_NORMAL));
+    // The power of two for -88 has no bit set.
+    let x = each!(i => x[i].if_less(least, all!(-88.0), x[i]));
+    let rounded = each!(i => x[i].mul_add(all!(LOG2_E), rounder));
+    let n = each!(i => rounded[i] - rounder);
+    let r = each!(i => n[i].mul_add(all!(-LN_2_PARTS[0]), x[i]));
+    let r = each!(i => n[i].mul_add(all!(-LN_2_PARTS[1]), r[i]));
+    let scale = each!(i => {
+        let bits = simd.wrapping_dyn_shl_u32s(bytemuck::cast(rounded[i].1), simd.splat_u32s(23));
+        F32s(simd, bytemuck::cast(bits))
+    });
+    let [a, b, c, d, e] = EXP_SERIES;
+    let mut sum = [all!(a); N];
+    for coefficient in [b, c, d, e, 1.0, 1.0] {
+        sum = each!(i => sum[i].mul_add(r[i], all!(coefficient)));
+    }
+    each!(i => sum[i] * scale[i])
 }
 
 #[inline(always)]
@@ -210,6 +252,23 @@ mod tests {
     fn functions_are_within_three_units_in_the_last_place() {
         check_all(pulp::Scalar::new());
         vectorized!(|simd| check_all(simd));
+    }
+
+    #[test]
+    fn exp_of_vectors_is_as_close_and_gives_no_subnormal() {
+        fn check_vectors<S: Isa>(simd: S) {
+            let ours = |x: f32| {
+                let mut lane = [0.0];
+                // It is only for what does not overflow.
+                let x = F32s::splat(simd, if x > 88.0 { 88.0 } else { x });
+                exps_normal(simd, [x; 2])[1].write_first(&mut lane);
+                lane[0]
+            };
+            let exact = |x: f64| if x < -87.0 { 0.0 } else { x.clamp(-87.0, 88.0).exp() };
+            check("exps", ours, exact, f32::INFINITY);
+        }
+        check_vectors(pulp::Scalar::new());
+        vectorized!(|simd| check_vectors(simd));
     }
 
     #[test]
