@@ -6,6 +6,7 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use ebbtide_core::DType;
 use ebbtide_core::kernel::{Binary, Node};
@@ -14,6 +15,7 @@ use super::ops::{Function, Run};
 use super::part::Part;
 use crate::number::Real;
 use crate::simd::{Isa, Upcoming, Vector, prefetch_bytes, vectorized};
+use crate::work::pieces;
 
 /// The most links, with the one that starts the chain.
 pub(super) const LINKS: usize = 12;
@@ -78,22 +80,9 @@ pub(super) unsafe fn compute<T: Real>(
     upcoming: &mut [Upcoming],
 ) {
     let parts = || links.iter().map(|link| &link.operand).chain([to]);
-    // One function of packed values in a cache is quicker in its own loop.
-    let alone = match links {
-        [a, b @ Link { op: Op::With(op, false), .. }] => Some((
-            Function::new(Node::Binary(*op, 0, 1), T::DTYPE, T::DTYPE),
-            [&a.operand, &b.operand],
-        )),
-        [a, Link { op: Op::Call(function), .. }] => Some((*function, [&a.operand; 2])),
-        _ => None,
-    };
-    if let Some((function, [a, b])) = alone
-        && !streamed
-        && [a, b, to].iter().all(|part| part.is_plain())
-    {
-        let from = [a, b, b, b].map(|part| part.start.cast_const());
-        // SAFETY: the caller's promise.
-        return unsafe { function.apply(&Run { to: to.start, from, len: to.len() }) };
+    // SAFETY: the caller's promise.
+    if !streamed && unsafe { compute_alone::<T>(links, to) }.is_some() {
+        return;
     }
     let [mut layers, mut rows, mut cols] = to.shape;
     if parts().all(|part| part.runs_on(1)) {
@@ -122,6 +111,49 @@ pub(super) unsafe fn compute<T: Real>(
             }
         }
     })
+}
+
+/// Computes a chain that is one function of packed values, or of those and a scalar. In a cache that is
+/// quicker in the function's own loop. `None` for any other chain.
+///
+/// # Safety
+/// As for [`compute`].
+#[inline(always)]
+unsafe fn compute_alone<T: Real>(links: &[Link], to: &Part) -> Option<()> {
+    /// Copies of a scalar, which serve one piece of the other operand after another.
+    const COPIES: usize = 256;
+    let (function, [a, b], reversed) = match links {
+        [a, b @ Link { op: Op::With(op, reversed), .. }] => {
+            let function = Function::new(Node::Binary(*op, 0, 1), T::DTYPE, T::DTYPE);
+            (function, [&a.operand, &b.operand], *reversed)
+        }
+        [a, Link { op: Op::Call(function), .. }] => (*function, [&a.operand; 2], false),
+        _ => return None,
+    };
+    let ([a, b], reversed) = if a.is_plain() { ([a, b], reversed) } else { ([b, a], !reversed) };
+    let (len, is_scalar) = (to.len(), b.is_scalar());
+    if !(a.is_plain() && to.is_plain() && (b.is_plain() || is_scalar && len >= 2 * COPIES)) {
+        return None;
+    }
+    let apply = |range: Range<usize>, b: *const u8| {
+        let skipped = range.start * size_of::<T>();
+        let (to, a) = (to.start.wrapping_add(skipped), a.start.wrapping_add(skipped).cast_const());
+        let from = if reversed { [b, a, a, a] } else { [a, b, b, b] };
+        // SAFETY: the caller's promise, and `b` has a value for each of the range.
+        unsafe { function.apply(&Run { to, from, len: range.len() }) };
+    };
+    if b.is_plain() {
+        apply(0..len, b.start);
+        return Some(());
+    }
+    let mut room = super::Storage::<{ 8 * COPIES }>::new();
+    let copies = room.start();
+    // SAFETY: the room holds so many doubles, and the scalar is readable.
+    let (places, value) =
+        unsafe { (&mut *copies.cast::<[MaybeUninit<T>; COPIES]>(), one::<T>(b.dtype, b.start)) };
+    vectorized!(|_| places.fill(MaybeUninit::new(value)));
+    pieces(0..len, COPIES).for_each(|piece| apply(piece, copies));
+    Some(())
 }
 
 /// # Safety

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use crate::cpu_kernels::threads;
 
 pub fn tests() -> Vec<Test> {
-    tests![chains_of_arithmetic => Cpu, copies_between_views => Cpu, indexing => Cpu]
+    tests![chains_of_arithmetic => Cpu, a_scalar_on_either_side => Cpu, copies_between_views => Cpu, indexing => Cpu]
 }
 
 /// Of up to about 30,000 elements, with axes on both sides of a vector's length and of a tile's.
@@ -112,6 +112,24 @@ fn chains_of_arithmetic(_: &Context) -> Result<()> {
 }
 
 /// The position of each element in a dense tensor is its value, so a view's are known without a copy.
+fn a_scalar_on_either_side(cx: &Context) -> Result<()> {
+    for dtype in [DType::F32, DType::F64] {
+        let x = Tensor::uniform([9, 1111], 0.5, 3.0, dtype, cx)?;
+        let scalar = Tensor::from_slice(&[1.25], [1, 1], cx)?.cast(dtype)?;
+        let round = |x: f64| if dtype == DType::F64 { x } else { f64::from(x as f32) };
+        for (index, (function, exact)) in FUNCTIONS[..6].iter().enumerate() {
+            let after = Tensor::map([&x, &scalar], |[x, scalar]| function(x, scalar))?;
+            let before = Tensor::map([&x, &scalar], |[x, scalar]| function(scalar, x))?;
+            for ((x, after), before) in read(&x)?.into_iter().zip(read(&after)?).zip(read(&before)?)
+            {
+                let expected = [exact(x, 1.25), exact(1.25, x)].map(round);
+                assert_eq!([after, before], expected, "function {index} of {x} in {dtype}");
+            }
+        }
+    }
+    Ok(())
+}
+
 fn copies_between_views(_: &Context) -> Result<()> {
     let (cx, mut rng) = (threads(3)?, Rng::with_seed(2));
     for case in 0..120 {
