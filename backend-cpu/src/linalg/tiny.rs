@@ -67,10 +67,9 @@ impl<'a, T: Real> Stack<'a, T> {
                 let mut pivot = first;
                 for i in j + 1..n {
                     let own = self.get(simd, i, j);
-                    let [most, size] = [pivot, own].map(
-                        #[inline(always)]
-                        |x| x.if_less(zero, zero - x, x),
-                    );
+                    // An array's `map` is not inlined, so it would lack the vector instructions.
+                    let most = pivot.if_less(zero, zero - pivot, pivot);
+                    let size = own.if_less(zero, zero - own, own);
                     (chosen[i], pivot) =
                         (most.if_less(size, one, zero), most.if_less(size, own, pivot));
                 }
