@@ -8,7 +8,7 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use bytemuck::{Pod, cast};
+use bytemuck::{Pod, cast, cast_slice, try_cast_slice};
 use ebbtide_core::DType;
 use ebbtide_core::device::Operand;
 use ebbtide_core::internal::{Computed, Role};
@@ -17,13 +17,15 @@ use crate::convert::each;
 use crate::number::Number;
 use crate::operands::{Operands, Shared};
 use crate::simd::slices::update;
-use crate::simd::vectorized;
+use crate::simd::{Isa, vectorized};
 use crate::work::{Arena, Crew, Needs, Routine, dims, piece, pieces};
 
 /// Entries that are dealt at once.
 const RUN: usize = 256;
 /// Up to this many entries of 64 bits are placed by their ranks.
-const FEW: usize = 48;
+const FEW: usize = 64;
+/// Likewise of any width, without vectors.
+const VERY_FEW: usize = 24;
 /// The simple steps that sorting takes for each element.
 const STEPS: usize = 16;
 /// The entries that a bucket should have at least, and how many of them are sampled.
@@ -163,8 +165,12 @@ type Visit<'a, K> = &'a dyn Fn(&[K], &mut [u32], &mut [u32]);
 /// Sorts entries, and gives their positions.
 #[inline(never)]
 fn finish<K: Entry>(entries: &mut [K], order: &mut [u32]) {
-    if size_of_val(entries) <= 8 * FEW {
-        return place_by_rank(entries, order);
+    match try_cast_slice(entries) {
+        Ok(words) if words.len() == entries.len() && (9..=FEW).contains(&words.len()) => {
+            return vectorized!(|simd| place_by_rank(simd, words, order));
+        }
+        _ if entries.len() <= VERY_FEW => return place_very_few(entries, order),
+        _ => {}
     }
     entries.sort_unstable();
     each(order, entries, |entry| entry.into() as u32);
@@ -172,24 +178,42 @@ fn finish<K: Entry>(entries: &mut [K], order: &mut [u32]) {
 
 /// Puts each of a few positions after as many as there are smaller entries. That takes more comparisons
 /// than a sort, but in vectors and with no branch to mispredict.
-#[inline]
-fn place_by_rank<K: Entry>(entries: &[K], order: &mut [u32]) {
-    const LANES: usize = 8;
-    vectorized!(|_| for first in (0..entries.len()).step_by(LANES) {
-        let own: [K; LANES] =
-            std::array::from_fn(|at| entries[(first + at).min(entries.len() - 1)]);
-        let mut ranks = [0u64; LANES];
-        for other in entries {
-            // Seen through, it is this loop that gets the vectors, with a sum across each at its end.
-            let other = std::hint::black_box(other);
-            for at in 0..LANES {
-                ranks[at] += u64::from(*other < own[at]);
+#[inline(always)]
+fn place_by_rank<S: Isa>(simd: S, entries: &[u64], order: &mut [u32]) {
+    const WAYS: usize = 4;
+    // Only signed numbers compare in one instruction everywhere.
+    let mut signed = [0i64; FEW.next_multiple_of(WAYS * 8)];
+    each(&mut signed, entries, |entry| (entry ^ 1 << 63).cast_signed());
+    let vectors = S::as_simd_i64s(&signed).0.as_chunks::<WAYS>().0;
+    for (own, vectors) in entries.chunks(WAYS * S::I64_LANES).zip(vectors) {
+        let mut ranks = [simd.splat_u64s(0); WAYS];
+        for &other in &signed[..entries.len()] {
+            for (rank, &own) in ranks.iter_mut().zip(vectors) {
+                let is_smaller = simd.less_than_i64s(simd.splat_i64s(other), own);
+                *rank =
+                    simd.select_u64s(is_smaller, simd.add_u64s(*rank, simd.splat_u64s(1)), *rank);
             }
         }
-        for (rank, entry) in ranks.into_iter().zip(own) {
-            order[rank as usize] = entry.into() as u32;
+        for (&rank, &entry) in cast_slice::<_, u64>(&ranks).iter().zip(own) {
+            order[rank as usize] = entry as u32;
         }
-    })
+    }
+}
+
+/// As [`place_by_rank`], for entries too wide for a lane or too few to fill the vectors.
+#[inline]
+fn place_very_few<K: Entry>(entries: &[K], order: &mut [u32]) {
+    const TOGETHER: usize = 4;
+    for own in entries.chunks(TOGETHER) {
+        let own: [K; TOGETHER] = std::array::from_fn(|at| own[at.min(own.len() - 1)]);
+        let mut ranks = [0; TOGETHER];
+        for other in entries {
+            (0..TOGETHER).for_each(|at| ranks[at] += usize::from(*other < own[at]));
+        }
+        for (rank, entry) in ranks.into_iter().zip(own) {
+            order[rank] = entry.into() as u32;
+        }
+    }
 }
 
 /// The largest entry of each bucket, but for the last, which has no bound.

@@ -58,7 +58,9 @@ impl Tensor {
         taken.iter_mut().skip(axis).take(1).for_each(|len| *len = k);
         let _known = known(&taken, &[self]);
         let long = len >= SIFTED || len >= SIFTED_IF_MANY.0 && self.numel() >= SIFTED_IF_MANY.1;
-        let order = if k > 0 && long && k <= len / 16 && self.dtype() != DType::Bool {
+        let order = if k == 1 && self.rank() > 0 && self.dtype() != DType::Bool {
+            self.argmax(axis)?.unsqueeze(axis)?
+        } else if k > 0 && long && k <= len / 16 && self.dtype() != DType::Bool {
             shape::check_indexable(len)?;
             self.detach().by_rows(axis, |rows| rows.sift(k))?
         } else if k < len {

@@ -113,7 +113,11 @@ fn topk_of_long_lanes_is_the_start_of_their_sort(cx: &Context) -> Result<()> {
         let expected = x.argsort(axis, true)?.narrow(axis, 0, k)?;
         assert_eq!(x.topk(k, axis)?.1.to_vec::<i32>()?, expected.to_vec::<i32>()?);
     }
-    assert_eq!(Tensor::zeros([0, 2000], DType::F32, cx)?.topk(3, 1)?.0.shape(), [0, 3]);
+    for k in [1, 3] {
+        assert_eq!(Tensor::zeros([0, 2000], DType::F32, cx)?.topk(k, 1)?.0.shape(), [0, k]);
+    }
+    let zeros = Tensor::new([[-0.0f32, 0.0], [0.0, -0.0], [-1.0, 0.0]], cx)?;
+    assert_eq!(zeros.topk(1, 1)?.1.to_vec::<i32>()?, [0, 0, 1]);
     Ok(())
 }
 
