@@ -149,9 +149,13 @@ impl Layout {
     /// From the lowest position that an element has to one past the highest.
     #[inline]
     pub fn extent(&self) -> Range<usize> {
-        if let (1, len @ 1.., 1) = (self.rank, self.shape[0], self.strides[0]) {
-            return self.offset..self.offset.saturating_add(len);
+        match (self.rank, self.shape[0], self.strides[0]) {
+            (1, len @ 1.., 1) => self.offset..self.offset.saturating_add(len),
+            _ => self.extent_of_any(),
         }
+    }
+
+    fn extent_of_any(&self) -> Range<usize> {
         let (mut low, mut high) = (self.offset, self.offset);
         for (len, stride) in self.axes() {
             if len == 0 {

@@ -3,8 +3,9 @@
 
 use std::mem::MaybeUninit;
 
+use ebbtide_core::DType;
 use ebbtide_core::device::{Arg, Launch};
-use ebbtide_core::kernel::{Kernel, Node};
+use ebbtide_core::kernel::{Kernel, Map, Node};
 
 use super::ops::{Function, Run};
 use super::part::Part;
@@ -21,80 +22,136 @@ const STORAGE: usize = 11 << 10;
 pub(crate) fn run_if_tiny(launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<()> {
     let Kernel::Map(map) = launch.kernel() else { return None };
     let (nodes, outputs) = (map.program().nodes(), map.program().outputs());
-    let shape = match *launch.outputs()[0].layout.shape() {
-        [cols] => [1, 1, cols],
-        [rows, cols] => [1, rows, cols],
+    let (shape, len) = match *launch.outputs()[0].layout.shape() {
+        [cols] => ([1, 1, cols], cols),
+        [rows, cols] => ([1, rows, cols], rows * cols),
         _ => return None,
     };
-    let len = shape[1] * shape[2];
     if len > ELEMENTS || nodes.len() > NODES {
         return None;
     }
-    let part = |Arg { dtype, layout, span, .. }: Arg<'_, CpuBuffer>| {
-        let start =
-            CpuBuffer::address(span, owner).ok()?.wrapping_add(layout.offset() * dtype.size());
-        Some(Part {
-            start,
-            dtype,
-            shape,
-            steps: [0, *layout.strides().first()?, *layout.strides().last()?],
-        })
+    let mut storage = Storage::<STORAGE>::new();
+    let mut tiny = Tiny { launch, owner, shape, storage: storage.start(), used: 0 };
+    // Among several outputs, one might overwrite an input before another stores it.
+    let direct = match *outputs {
+        [(id, _)] => {
+            Some((usize::from(id), plain(launch.output(0), nodes[usize::from(id)].1, owner)))
+        }
+        _ => None,
     };
-    let (mut storage, mut used) = (Storage::<STORAGE>::new(), 0);
-    let mut take = |size: usize| {
-        let start = storage.start().wrapping_add(used);
-        used += (len * size).next_multiple_of(LINE);
-        (used <= STORAGE).then_some(start)
-    };
-    let (first, alone) = (part(launch.output(0))?, outputs.len() == 1);
     let mut values = [MaybeUninit::<*const u8>::uninit(); NODES];
     for (id, &(node, dtype)) in nodes.iter().enumerate() {
+        if let (Node::Input(index), Some(_)) = (node, direct)
+            && let Some(start) = plain(launch.input(index.into()), dtype, owner)
+        {
+            values[id].write(start);
+            continue;
+        }
         // SAFETY: `Launch` vouches for the operands. A node's own come before it, and it gets room
         // for `len` values apart from them: an input that overlaps an output is the very same view.
         let value = unsafe {
             match node {
-                Node::Input(index) => match part(launch.input(index.into()))? {
-                    // Among several outputs, one might overwrite an input before another stores it.
-                    input if input.is_plain() && alone => input.start,
-                    input => {
-                        let to = take(dtype.size())?;
-                        input.load(to, take(if input.dtype == dtype { 0 } else { 2 })?);
-                        to
-                    }
-                },
-                Node::Constant(index) => {
-                    repeat(map.constants()[usize::from(index)], dtype, take(dtype.size())?, len)
-                }
-                Node::Index => count(take(dtype.size())?, shape, [0, 0, shape[2]]),
+                Node::Input(_) | Node::Constant(_) | Node::Index => tiny.leaf(map, node, dtype)?,
                 _ => {
-                    let mut run = Run { to: first.start, from: [std::ptr::null(); 4], len };
-                    let (mut from, mut in_place) = (None, false);
-                    for (array, used) in run.from.iter_mut().zip(node.operands()) {
-                        *array = values[usize::from(used)].assume_init();
-                        in_place |= *array == first.start;
-                        from = from.or(Some(nodes[usize::from(used)].1));
+                    let (mut from, mut first) = ([std::ptr::null(); 4], None);
+                    for (array, used) in from.iter_mut().zip(node.operands()) {
+                        *array = values.get(usize::from(used))?.assume_init();
+                        first = first.or(Some(used));
                     }
-                    let function = Function::new(node, dtype, from?);
-                    if alone && usize::from(outputs[0].0) == id && first.is_plain() && !in_place {
-                        function.apply(&run);
+                    let function = Function::new(node, dtype, nodes[usize::from(first?)].1);
+                    if let Some((last, Some(to))) = direct
+                        && last == id
+                        && from.iter().all(|&array| array != to)
+                    {
+                        function.apply(&Run { to, from, len });
                         return Some(());
                     }
-                    run.to = take(dtype.size())?;
-                    function.apply(&run);
-                    run.to
+                    let to = tiny.take(dtype.size())?;
+                    function.apply(&Run { to, from, len });
+                    to
                 }
             }
         };
         values[id].write(value);
     }
-    let staging =
-        take(if outputs.iter().all(|output| output.1.compute() == output.1) { 0 } else { 2 })?;
-    (1..outputs.len()).try_for_each(|index| part(launch.output(index)).map(drop))?;
-    for (index, &(id, _)) in outputs.iter().enumerate() {
-        // SAFETY: every node has its value, and the outputs are the launch's to write.
-        unsafe {
-            part(launch.output(index))?.store(values[usize::from(id)].assume_init(), staging);
-        }
+    // SAFETY: every node has its value.
+    unsafe { tiny.store(map, values[..nodes.len()].assume_init_ref()) }
+}
+
+/// Where an operand starts, if its elements lie just as a node of type `dtype` holds its values.
+#[inline(always)]
+fn plain(arg: Arg<'_, CpuBuffer>, dtype: DType, owner: u64) -> Option<*mut u8> {
+    let is_run = arg.layout.rank() == 1 && arg.layout.strides()[0] == 1;
+    if arg.dtype == dtype && (is_run || arg.layout.is_contiguous()) {
+        start(&arg, owner)
+    } else {
+        None
     }
-    Some(())
+}
+
+#[inline(always)]
+fn start(arg: &Arg<'_, CpuBuffer>, owner: u64) -> Option<*mut u8> {
+    let block = CpuBuffer::address(arg.span, owner).ok()?;
+    Some(block.wrapping_add(arg.layout.offset() * arg.dtype.size()))
+}
+
+/// What needs stack. Most maps need none, so it stays out of their loop.
+struct Tiny<'a> {
+    launch: &'a Launch<'a, CpuBuffer>,
+    owner: u64,
+    shape: [usize; 3],
+    storage: *mut u8,
+    used: usize,
+}
+
+impl Tiny<'_> {
+    /// Room for a value of `size` bytes for each element.
+    fn take(&mut self, size: usize) -> Option<*mut u8> {
+        let start = self.storage.wrapping_add(self.used);
+        self.used += (self.shape[1] * self.shape[2] * size).next_multiple_of(LINE);
+        (self.used <= STORAGE).then_some(start)
+    }
+
+    fn part(&self, arg: Arg<'_, CpuBuffer>) -> Option<Part> {
+        let steps = [0, *arg.layout.strides().first()?, *arg.layout.strides().last()?];
+        Some(Part { start: start(&arg, self.owner)?, dtype: arg.dtype, shape: self.shape, steps })
+    }
+
+    /// The values of a node that has no operands.
+    #[inline(never)]
+    fn leaf(&mut self, map: &Map, node: Node, dtype: DType) -> Option<*const u8> {
+        let (to, [_, rows, cols]) = (self.take(dtype.size())?, self.shape);
+        // SAFETY: `to` has room for the values, and `Launch` vouches for an input.
+        Some(unsafe {
+            match node {
+                Node::Input(index) => {
+                    let input = self.part(self.launch.input(index.into()))?;
+                    input.load(to, self.take(if input.dtype == dtype { 0 } else { 2 })?);
+                    to
+                }
+                Node::Constant(at) => {
+                    repeat(map.constants()[usize::from(at)], dtype, to, rows * cols)
+                }
+                _ => count(to, self.shape, [0, 0, cols]),
+            }
+        })
+    }
+
+    /// Stores all the outputs, or none.
+    ///
+    /// # Safety
+    /// Each node's values are at its address.
+    #[inline(never)]
+    unsafe fn store(&mut self, map: &Map, values: &[*const u8]) -> Option<()> {
+        let outputs = map.program().outputs();
+        let are_native = outputs.iter().all(|output| output.1.compute() == output.1);
+        let staging = self.take(if are_native { 0 } else { 2 })?;
+        let part = |index: usize| self.part(self.launch.output(index));
+        (1..outputs.len()).try_for_each(|index| part(index).map(drop))?;
+        for (index, &(id, _)) in outputs.iter().enumerate() {
+            // SAFETY: the caller's promise, and the outputs are the launch's to write.
+            unsafe { part(index)?.store(values[usize::from(id)], staging) };
+        }
+        Some(())
+    }
 }

@@ -8,8 +8,8 @@ use super::VarId;
 use crate::device::Operand;
 use crate::expr::Compiled;
 use crate::kernel::{Kernel, Map};
-use crate::tensor::MapLaunch;
 use crate::tensor::launch::{self, Blocks, Prepared};
+use crate::tensor::prepare_map;
 use crate::{Context, Layout, Result, Tensor};
 
 /// The locked values of an update's variables.
@@ -119,8 +119,8 @@ impl Change {
     /// `None` if the set is empty.
     fn single(&self, set: usize, values: &Values<'_>, cx: &Context) -> Result<Option<Ready>> {
         let [read, written] = self.tensors(set, values);
-        let map = MapLaunch::prepare(&self.compiled, &read, &written, cx)?;
-        Ok(map.map(|MapLaunch { inputs, outputs, prepared }| {
+        let map = prepare_map(&self.compiled, [&read, &written], cx)?;
+        Ok(map.map(|([inputs, outputs], prepared)| {
             let kernel = self.compiled.kernel.clone();
             Ready { sets: vec![set], kernel, inputs, outputs, prepared }
         }))

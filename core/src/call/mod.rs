@@ -88,9 +88,12 @@ impl<F: FnOnce()> Drop for Finally<F> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn with<T>(read: impl FnOnce(&Call) -> T) -> T {
-    CURRENT.with(|call| read(call))
+    // With `read` inside it, this would not always be inlined.
+    let call = CURRENT.with(std::ptr::from_ref);
+    // SAFETY: it is this thread's, and is never dropped.
+    read(unsafe { &*call })
 }
 
 /// Runs `work`, which may be a user's, in changed surroundings.

@@ -81,17 +81,26 @@ impl<'a, B: Buffer> Launch<'a, B> {
         spans: &'a [Span<'a, B>],
         kept: Option<&'a Kept>,
     ) -> Result<Self, DeviceError> {
-        let is_inside = |(Operand { dtype, layout }, span): (&Operand, &Span<'_, B>)| {
-            (1..=span.size()).contains(&layout.extent().end.saturating_mul(dtype.size()))
-        };
-        let (read, written) = spans[..inputs.len() + outputs.len()].split_at(inputs.len());
-        if !(inputs.iter().zip(read).all(is_inside) && outputs.iter().zip(written).all(is_inside)) {
-            return Err(refuse(kernel, "an operand that is empty or outside its block"));
-        }
+        let launch = Self::with_new_outputs(kernel, [inputs, outputs], spans, kept)?;
         if outputs.iter().any(|output| output.layout.repeats()) {
             return Err(refuse(kernel, "an output whose elements may share positions"));
         }
         check_aliasing(kernel, [inputs, outputs], spans)?;
+        Ok(launch)
+    }
+
+    /// As [`new`](Self::new), for contiguous outputs whose blocks were just allocated and so overlap nothing.
+    #[inline(always)]
+    pub(crate) fn with_new_outputs(
+        kernel: &'a Kernel,
+        [inputs, outputs]: [&'a [Operand]; 2],
+        spans: &'a [Span<'a, B>],
+        kept: Option<&'a Kept>,
+    ) -> Result<Self, DeviceError> {
+        let (read, written) = spans[..inputs.len() + outputs.len()].split_at(inputs.len());
+        if !(are_inside(inputs, read) && are_inside(outputs, written)) {
+            return Err(refuse(kernel, "an operand that is empty or outside its block"));
+        }
         let (spans, kept) = (Spans::Borrowed(spans), AssertUnwindSafe(kept));
         Ok(Self { kernel, inputs, outputs, spans, kept })
     }
@@ -188,6 +197,17 @@ impl<'a, B: Buffer> Launch<'a, B> {
             kept: AssertUnwindSafe(*self.kept),
         }
     }
+}
+
+#[inline(always)]
+fn are_inside<B: Buffer>(operands: &[Operand], spans: &[Span<'_, B>]) -> bool {
+    // An iterator's `all` may stay a call, which cannot unroll.
+    for (index, Operand { dtype, layout }) in operands.iter().enumerate() {
+        if !(1..=spans[index].size()).contains(&layout.extent().end.saturating_mul(dtype.size())) {
+            return false;
+        }
+    }
+    true
 }
 
 /// Refuses an output or a scratch that overlaps another span, unless it is the very same view as an

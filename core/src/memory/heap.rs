@@ -199,7 +199,7 @@ impl Heap {
     }
 
     /// Puts a block at the start of a hole.
-    #[inline]
+    #[inline(always)]
     pub fn occupy(&mut self, hole: Hole, size: usize, block: BlockId) -> Place {
         let arena = &mut self.arenas[hole.arena];
         match self.spare.take_if(|spare| spare.0 == hole) {
@@ -228,7 +228,7 @@ impl Heap {
     }
 
     /// Takes a block out, and says whether that left its segment empty.
-    #[inline]
+    #[inline(always)]
     pub fn vacate(&mut self, place: Place, size: usize) -> bool {
         self.merge_spare();
         let segment = &mut self.segments[place.segment];

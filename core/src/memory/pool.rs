@@ -55,12 +55,10 @@ impl<'a> Pin<'a> {
 }
 
 impl Drop for Pin<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.0.unpinned.fetch_add(PIN, Release) & AWAITED != 0 {
-            // The stop has the lock from its last look until it waits, so it cannot miss this.
-            let _state = self.0.state.lock();
-            self.0.changed.notify_all();
+            self.0.wake_stop();
         }
     }
 }
@@ -83,8 +81,15 @@ impl Pool {
         &self.device
     }
 
+    #[cold]
+    fn wake_stop(&self) {
+        // The stop has the lock from its last look until it waits, so it cannot miss this.
+        let _state = self.state.lock();
+        self.changed.notify_all();
+    }
+
     /// Takes the lock, once no other thread is moving blocks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         while state.stopped {

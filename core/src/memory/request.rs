@@ -34,6 +34,7 @@ pub(super) fn rounded(bytes: usize) -> usize {
     bytes.saturating_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT
 }
 
+#[inline(always)]
 pub(super) fn bytes_of(shape: &[usize], dtype: DType) -> usize {
     shape.iter().fold(dtype.size(), |bytes, &len| bytes.saturating_mul(len))
 }

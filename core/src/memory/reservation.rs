@@ -9,7 +9,7 @@ use super::need::Need;
 use super::pool::{Pool, Stopped};
 use super::refusal::{Cause, Refusal};
 use super::request::Asking;
-use super::run::{Spans, Uses};
+use super::run::Spans;
 use super::state::Contents;
 use crate::Result;
 use crate::device::DeviceError;
@@ -106,6 +106,6 @@ impl Reservation {
         scratch: usize,
         call: impl FnMut(Spans<'_>) -> Result<(), DeviceError>,
     ) -> Result<()> {
-        self.pool.run_on(Uses { blocks, scratch: (scratch > 0).then_some(&self.scratch) }, call)
+        self.pool.run_in(blocks, (scratch > 0).then_some(&self.scratch), call)
     }
 }

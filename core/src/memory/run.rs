@@ -24,32 +24,38 @@ enum Obstacle {
     Foreign,
 }
 
-/// The blocks of one call to the device, and then its scratch.
+/// The blocks of one call to the device. They are asked for one by one, so that a launch lists none.
 #[derive(Clone, Copy)]
-pub(super) struct Uses<'a> {
-    pub blocks: &'a [(&'a Block, Access)],
-    pub scratch: Option<&'a Block>,
+struct Uses<F> {
+    len: usize,
+    block: F,
+    /// Whether the last is the call's scratch.
+    has_scratch: bool,
 }
 
-impl<'a> Uses<'a> {
-    #[inline]
-    fn len(self) -> usize {
-        self.blocks.len() + usize::from(self.scratch.is_some())
+impl<'a, F: Fn(usize) -> (&'a Block, Access)> Uses<F> {
+    #[inline(always)]
+    fn listed(self) -> Listed<'a> {
+        let count = self.len - usize::from(self.has_scratch);
+        Listed { all: (0..self.len).map(self.block).collect(), count }
+    }
+}
+
+/// [`Uses`] for when something is in the way.
+#[derive(Default)]
+struct Listed<'a> {
+    all: Vec<(&'a Block, Access)>,
+    /// How many are not scratch.
+    count: usize,
+}
+
+impl Listed<'_> {
+    fn ids(&self) -> Vec<BlockId> {
+        distinct_ids(self.all.iter().map(|&(block, _)| block))
     }
 
-    /// Scratch counts as read, because nothing that is written to it has to be kept.
-    #[inline]
-    fn get(self, index: usize) -> (&'a Block, Access) {
-        let scratch = || (self.scratch.expect("it follows the blocks"), Access::Read);
-        self.blocks.get(index).copied().unwrap_or_else(scratch)
-    }
-
-    fn iter(self) -> impl Iterator<Item = (&'a Block, Access)> {
-        (0..self.len()).map(move |index| self.get(index))
-    }
-
-    fn ids(self) -> Vec<BlockId> {
-        distinct_ids(self.iter().map(|(block, _)| block))
+    fn need(&self, purpose: Purpose, bytes: usize, state: &State) -> Need {
+        Need::operation(purpose, bytes, state, &self.all[..self.count])
     }
 }
 
@@ -73,7 +79,7 @@ impl Pool {
         } else {
             None
         };
-        self.run_on(Uses { blocks, scratch }, call)
+        self.run_in(blocks, scratch, call)
     }
 
     /// As [`run`](Self::run) on so many blocks that it reads, and then on an empty one of this pool that
@@ -81,31 +87,38 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn run_into<'a, T>(
         self: &Arc<Self>,
-        (count, read): (usize, impl Fn(usize) -> &'a Block),
-        (written, shape, dtype): (&mut Block, &[usize], DType),
+        (count, read): (usize, impl Fn(usize) -> &'a Block + Copy),
+        (written, shape, dtype): (&'a mut Block, &[usize], DType),
         scratch: usize,
         call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
     ) -> Result<T> {
-        let (state, mut list) = (self.alloc_into(written, shape, dtype)?, List::<_>::new());
-        let blocks = list.fill(count + 1, |at| match at < count {
+        let (state, written) = (self.alloc_into(written, shape, dtype)?, &*written);
+        let block = move |at: usize| match at < count {
             true => (read(at), Access::Read),
-            false => (&*written, Access::Write),
-        });
+            false => (written, Access::Write),
+        };
+        let uses = Uses { len: count + 1, block, has_scratch: false };
         if scratch > 0 {
             drop(state);
-            return self.run(blocks, scratch, call);
+            return self.run(&uses.listed().all, scratch, call);
         }
-        self.run_from(state, Uses { blocks, scratch: None }, call)
+        self.run_from(state, uses, call)
     }
 
     /// As [`run`](Self::run), with scratch that the caller has.
+    #[inline]
     pub(crate) fn run_in<T>(
         &self,
         blocks: &[(&Block, Access)],
         scratch: Option<&Block>,
         call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
     ) -> Result<T> {
-        self.run_on(Uses { blocks, scratch }, call)
+        // Scratch counts as read, because nothing that is written to it has to be kept.
+        let last = move || (scratch.expect("it follows the blocks"), Access::Read);
+        let (block, has_scratch) =
+            (move |at: usize| blocks.get(at).copied().unwrap_or_else(last), scratch.is_some());
+        let uses = Uses { len: blocks.len() + usize::from(has_scratch), block, has_scratch };
+        self.run_from(self.enter(), uses, call)
     }
 
     /// As [`run`](Self::run), for a call that uses no block.
@@ -117,26 +130,16 @@ impl Pool {
                 Ok(value) => return Ok(value),
                 Err(fault) => fault,
             };
-            let uses = Uses { blocks: &[], scratch: None };
-            self.recover(fault, ladder.get_or_insert_with(Ladder::for_driver), uses)?;
+            self.recover(fault, ladder.get_or_insert_with(Ladder::for_driver), Listed::default())?;
         }
-    }
-
-    #[inline]
-    pub(super) fn run_on<T>(
-        &self,
-        uses: Uses<'_>,
-        call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
-    ) -> Result<T> {
-        self.run_from(self.enter(), uses, call)
     }
 
     /// `state` comes from [`Pool::enter`].
     #[inline(always)]
-    fn run_from<'a, T>(
+    fn run_from<'a, 'b, T>(
         &'a self,
         mut state: MutexGuard<'a, State>,
-        uses: Uses<'_>,
+        uses: Uses<impl Fn(usize) -> (&'b Block, Access) + Copy>,
         mut call: impl FnMut(Spans<'_>) -> Result<T, DeviceError>,
     ) -> Result<T> {
         let mut ladder = None;
@@ -145,7 +148,7 @@ impl Pool {
             let spans = loop {
                 match self.resolve(&mut state, uses, &mut list) {
                     Ok(spans) => break spans,
-                    Err(obstacle) => state = self.overcome(obstacle, state, uses)?,
+                    Err(obstacle) => state = self.overcome(obstacle, state, uses.listed())?,
                 }
             };
             state.clock += 1;
@@ -157,7 +160,11 @@ impl Pool {
             match outcome {
                 Ok(value) => return Ok(value),
                 Err(fault) => {
-                    self.recover(fault, ladder.get_or_insert_with(Ladder::for_driver), uses)?;
+                    self.recover(
+                        fault,
+                        ladder.get_or_insert_with(Ladder::for_driver),
+                        uses.listed(),
+                    )?;
                 }
             }
             state = self.enter();
@@ -166,15 +173,15 @@ impl Pool {
 
     /// Lists the blocks' spans and notes their use.
     #[inline(always)]
-    fn resolve<'a, 'l>(
+    fn resolve<'a, 'b, 'l>(
         &'a self,
         state: &mut State,
-        uses: Uses<'_>,
+        uses: Uses<impl Fn(usize) -> (&'b Block, Access)>,
         list: &'l mut List<Span<'a, AnyBuffer>>,
     ) -> Result<&'l mut [Span<'a, AnyBuffer>], Obstacle> {
         let (records, segments, now) = (&mut state.records[..], &state.heap.segments, state.clock);
-        list.try_fill(uses.len(), |index| {
-            let (block, access) = uses.get(index);
+        list.try_fill(uses.len, |index| {
+            let (block, access) = (uses.block)(index);
             let id = block.id.filter(|_| std::ptr::eq(&*block.pool, self));
             let record = &mut records[id.ok_or(Obstacle::Foreign)?];
             let place = record.place.filter(|_| !record.waits(block, access));
@@ -197,20 +204,20 @@ impl Pool {
         &'a self,
         obstacle: Obstacle,
         mut state: MutexGuard<'a, State>,
-        uses: Uses<'_>,
+        uses: Listed<'_>,
     ) -> Result<MutexGuard<'a, State>> {
         if let Obstacle::Foreign = obstacle {
             return Err(state.device_error(DeviceError::ForeignBuffer));
         }
-        if uses.iter().any(|(block, access)| state.must_wait(block, access)) {
+        if uses.all.iter().any(|&(block, access)| state.must_wait(block, access)) {
             drop(state);
-            uses.iter().try_for_each(|(block, access)| block.pool.settle(block, access))?;
+            uses.all.iter().try_for_each(|&(block, access)| block.pool.settle(block, access))?;
             return Ok(self.enter());
         }
         let ids = uses.ids();
         let outcome = Stopped::new(self, &mut state).fetch(&ids);
         outcome.map_err(|refusal| {
-            let need = Need::operation(Purpose::Operands, state.size_of(&ids), &state, uses.blocks);
+            let need = uses.need(Purpose::Operands, state.size_of(&ids), &state);
             self.fail(&mut state, refusal, need)
         })?;
         Ok(state)
@@ -218,14 +225,14 @@ impl Pool {
 
     /// Returns if the call that gave `fault` is worth making again.
     #[cold]
-    fn recover(&self, fault: DeviceError, ladder: &mut Ladder, uses: Uses<'_>) -> Result<()> {
+    fn recover(&self, fault: DeviceError, ladder: &mut Ladder, uses: Listed<'_>) -> Result<()> {
         let mut state = self.enter();
         let outcome = match fault {
             DeviceError::OutOfMemory => Stopped::new(self, &mut state).climb(ladder, &uses.ids()),
             fault => Err(fault.into()),
         };
         outcome.map_err(|refusal| {
-            let need = Need::operation(Purpose::Driver, 0, &state, uses.blocks);
+            let need = uses.need(Purpose::Driver, 0, &state);
             self.fail(&mut state, refusal, need)
         })
     }

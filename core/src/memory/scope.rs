@@ -26,8 +26,13 @@ pub(crate) struct Scopes {
 
 impl Scope {
     /// The innermost that is open for the pool at this address.
-    #[inline]
+    #[inline(always)]
     pub fn current(pool: usize) -> Option<Arc<Self>> {
+        let any = call::with(|call| call.surroundings.borrow().scopes.is_some());
+        if any { Self::innermost(pool) } else { None }
+    }
+
+    fn innermost(pool: usize) -> Option<Arc<Self>> {
         call::with(|call| {
             let surroundings = call.surroundings.borrow();
             std::iter::successors(surroundings.scopes.as_deref(), |open| open.around.as_deref())

@@ -107,16 +107,6 @@ pub(super) struct State {
     pub stopped: bool,
 }
 
-/// Cheaper for a few axes than the call of `memcpy` that `from_slice` makes.
-#[inline]
-fn copy_of(shape: &[usize]) -> SmallVec<[usize; 4]> {
-    if shape.len() > 4 {
-        return shape.into();
-    }
-    let padded = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(0));
-    SmallVec::from_buf_and_len(padded, shape.len())
-}
-
 impl State {
     pub fn new(device: AnyDevice, default_limit: usize) -> Self {
         Self {
@@ -156,7 +146,7 @@ impl State {
     }
 
     /// Adds a block that has no memory yet.
-    #[inline]
+    #[inline(always)]
     pub fn promise(
         &mut self,
         size: usize,
@@ -167,7 +157,12 @@ impl State {
         let id = self.vacant.pop().unwrap_or_else(|| self.add_record());
         // A vacant record has no place, slot or claim. Field by field, it is not built aside and copied.
         let record = &mut self.records[id];
-        (record.size, record.shape, record.dtype) = (size, copy_of(shape), dtype);
+        (record.size, record.dtype) = (size, dtype);
+        match (&mut record.shape[..], shape) {
+            ([own], &[len]) => *own = len,
+            ([own_rows, own_cols], &[rows, cols]) => (*own_rows, *own_cols) = (rows, cols),
+            _ => record.shape = SmallVec::from_slice(shape),
+        }
         (record.contents, record.history) = (Contents::Promised, History::new(self.clock));
         (record.serial, record.site, record.scope) = (self.serials, CallSite::current(), scope);
         (record.tape_holds, record.reservations, record.owned) = (0, 0, true);
@@ -198,7 +193,7 @@ impl State {
     }
 
     /// Starts the life of a promised block, in the hole if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, id: BlockId, hole: Option<Hole>) {
         let record = &mut self.records[id];
         let size = record.size;
@@ -256,7 +251,8 @@ impl State {
     #[inline]
     pub fn drop_slot(&mut self, id: BlockId) {
         let record = &mut self.records[id];
-        if record.slot.take().is_some() {
+        if record.slot.is_some() {
+            record.slot = None;
             self.spiller.used -= record.size;
             if record.contents == Contents::Saved {
                 record.contents = Contents::Changed;

@@ -5,8 +5,8 @@ use smallvec::SmallVec;
 
 use super::Storage;
 use super::launch::{self, Prepared, Tensors};
-use crate::device::Operand;
 use crate::device::planning::Planning;
+use crate::device::{Device, Launch, Operand};
 use crate::expr::Compiled;
 use crate::kernel::Node;
 use crate::list::List;
@@ -16,40 +16,30 @@ use crate::{Context, Layout, Result, Tensor, defer, op};
 /// The most elements of a result whose kernel can take less time than the pool.
 const SMALL: usize = 1 << 12;
 
-/// The operands of a map that the device has prepared.
-pub(crate) struct MapLaunch {
-    pub(crate) inputs: Vec<Operand>,
-    pub(crate) outputs: Vec<Operand>,
-    pub(crate) prepared: Prepared,
-}
-
-impl MapLaunch {
-    /// `None` if there is nothing to compute. `inputs` are those that the map reads. The outputs have
-    /// one shape.
-    pub(crate) fn prepare(
-        compiled: &Compiled,
-        inputs: &[&Tensor],
-        outputs: &[&Tensor],
-        cx: &Context,
-    ) -> Result<Option<Self>> {
-        let mut list = List::new();
-        let operands = arrange(compiled, &[inputs, outputs].concat(), (cx, false), &mut list)?;
-        if operands.is_empty() {
-            return Ok(None);
-        }
-        let (inputs, outputs) = operands.split_at(inputs.len());
-        let prepared = launch::prepare(cx, &compiled.kernel, inputs, outputs)?.unwrap_or_default();
-        Ok(Some(Self { inputs: inputs.into(), outputs: outputs.into(), prepared }))
+/// A map's inputs and outputs, and what the device has prepared for them. `None` if there is nothing to
+/// compute. `inputs` are those that the map reads. The outputs have one shape.
+pub(crate) fn prepare_map(
+    compiled: &Compiled,
+    [inputs, outputs]: [&[&Tensor]; 2],
+    cx: &Context,
+) -> Result<Option<([Vec<Operand>; 2], Prepared)>> {
+    let mut list = List::new();
+    let operands = arrange(compiled, &[inputs, outputs].concat(), cx, &mut list)?;
+    if operands.is_empty() {
+        return Ok(None);
     }
+    let (inputs, outputs) = operands.split_at(inputs.len());
+    let prepared = launch::prepare(cx, &compiled.kernel, inputs, outputs)?.unwrap_or_default();
+    Ok(Some(([inputs.into(), outputs.into()], prepared)))
 }
 
 /// Stretches the tensors, inputs first, to the outputs' shape, with as few axes as will do. There are no
-/// operands if there is nothing to compute. The caller may know that they are [one run](is_one_run).
-#[inline(always)]
+/// operands if there is nothing to compute.
+#[inline(never)]
 fn arrange<'a>(
     compiled: &Compiled,
     tensors: &[&Tensor],
-    (cx, is_known_run): (&Context, bool),
+    cx: &Context,
     list: &'a mut List<Operand>,
 ) -> Result<&'a [Operand]> {
     let Some(first) = tensors.get(compiled.used.len()) else { return Ok(&[]) };
@@ -57,7 +47,7 @@ fn arrange<'a>(
     if compiled.is_demanding {
         check_nodes(compiled, len, cx)?;
     }
-    let is_one_run = is_known_run || is_one_run(tensors, shape, cx);
+    let is_one_run = is_one_run(tensors, shape, cx);
     for tensor in if is_one_run { &[] } else { tensors } {
         cx.check_same(tensor.context())?;
         if !tensor.layout().stretches_to(shape) {
@@ -65,12 +55,13 @@ fn arrange<'a>(
         }
     }
     let count = if len == 0 { 0 } else { tensors.len() };
-    let of = |tensor: &Tensor, layout| Operand { dtype: tensor.dtype(), layout };
-    let offset = |at: usize| tensors[at].layout().offset();
     if is_one_run || len == 1 {
-        return Ok(list.fill(count, |at| of(tensors[at], Layout::run(offset(at), len))));
+        return Ok(list.fill(count, |at| as_run(tensors[at], len)));
     }
-    let operands = list.fill(count, |at| of(tensors[at], Layout::point(offset(at))));
+    let operands = list.fill(count, |at| Operand {
+        dtype: tensors[at].dtype(),
+        layout: Layout::point(tensors[at].layout().offset()),
+    });
     for (axis, &len) in shape.iter().enumerate().filter(|&(_, &len)| len != 1) {
         let stride = |tensor: &Tensor| tensor.layout().stretched_stride(shape.len() - axis);
         let mut pairs = operands.iter().zip(tensors);
@@ -80,6 +71,12 @@ fn arrange<'a>(
         }
     }
     Ok(operands)
+}
+
+/// A contiguous tensor of so many elements, along one axis.
+#[inline(always)]
+fn as_run(tensor: &Tensor, len: usize) -> Operand {
+    Operand { dtype: tensor.dtype(), layout: Layout::run(tensor.layout().offset(), len) }
 }
 
 /// Whether they all belong to the context and are contiguous with that shape, so that one axis will do.
@@ -108,7 +105,7 @@ pub(super) fn fill(
 ) -> Result<()> {
     let (mut tensors, mut operands, mut blocks) = (List::new(), List::new(), List::<_>::new());
     let (tensors, reads) = (select(compiled, inputs, outputs, &mut tensors), compiled.used.len());
-    let operands = arrange(compiled, tensors, (cx, false), &mut operands)?;
+    let operands = arrange(compiled, tensors, cx, &mut operands)?;
     if operands.is_empty() {
         return Ok(());
     }
@@ -140,33 +137,62 @@ fn select<'a, 'l>(
 pub(super) fn run_one(
     compiled: &Compiled,
     (inputs, shape): (&[&Tensor], &[usize]),
-    known @ (cx, _): (&Context, bool),
+    (cx, is_one_run): (&Context, bool),
 ) -> Result<Tensor> {
-    let (dtype, used) = (compiled.program().outputs()[0].1, &compiled.used[..]);
-    if !(1..=SMALL).contains(&shape.iter().product()) || defer::is_open(cx.pool()) {
-        let result = Tensor::row_major(shape, dtype, cx)?;
-        return fill(compiled, inputs, &[&result], cx).map(|()| result);
+    let (dtype, len) = (compiled.program().outputs()[0].1, shape.iter().product());
+    debug_assert!(compiled.used.is_sorted());
+    let reads_all = compiled.used.len() == inputs.len();
+    if !(1..=SMALL).contains(&len) || !reads_all || defer::is_open(cx.pool()) {
+        return allocate_and_fill(compiled, (inputs, shape), cx);
     }
     cx.check_dtype(dtype)?;
-    let mut result = Tensor::row_major_in(Storage::holding(cx.pool().empty_block(), dtype), shape);
+    if compiled.is_demanding {
+        check_nodes(compiled, len, cx)?;
+    }
+    let mut result =
+        Tensor::row_major_in(Storage::holding(|| cx.pool().empty_block(), dtype), shape);
     let mut operands = List::new();
-    let operands = arrange(
-        compiled,
-        select(compiled, inputs, &[&result], &mut List::new()),
-        known,
-        &mut operands,
-    )?;
-    let (kernel, operands) = (&compiled.kernel, operands.split_at(used.len()).into());
+    let operands = match is_one_run {
+        true => operands.fill(inputs.len() + 1, |at| match inputs.get(at) {
+            Some(input) => as_run(input, len),
+            None => Operand { dtype, layout: Layout::run(0, len) },
+        }),
+        false => arrange(
+            compiled,
+            select(compiled, inputs, &[&result], &mut List::new()),
+            cx,
+            &mut operands,
+        )?,
+    };
+    let (kernel, operands) =
+        (&compiled.kernel, operands[..=inputs.len()].split_at(inputs.len()).into());
     let mut planning = Planning::new(kernel, operands);
     let (scratch, kept) = (launch::scratch_for(cx, &planning)?, &*planning.kept.get_mut());
-    let blocks = (used.len(), |at: usize| inputs[usize::from(used[at])].block());
     cx.pool().run_into(
-        blocks,
+        (inputs.len(), |at| inputs[at].block()),
         (result.block_mut(), shape, dtype),
         scratch.unwrap_or(0),
-        |spans| launch::issue(cx, kernel, operands, spans, kept),
+        #[inline(always)]
+        |spans| {
+            cx.pool().device().launch(Launch::with_new_outputs(
+                kernel,
+                operands,
+                spans,
+                kept.as_ref(),
+            )?)
+        },
     )?;
     Ok(result)
+}
+
+#[inline(never)]
+fn allocate_and_fill(
+    compiled: &Compiled,
+    (inputs, shape): (&[&Tensor], &[usize]),
+    cx: &Context,
+) -> Result<Tensor> {
+    let result = Tensor::row_major(shape, compiled.program().outputs()[0].1, cx)?;
+    fill(compiled, inputs, &[&result], cx).map(|()| result)
 }
 
 /// As [`fill`], into new tensors, unrecorded.

@@ -47,11 +47,27 @@ impl Function {
     }
 
     /// As [`apply`](Self::apply), for a function with one result.
-    #[inline]
+    #[inline(always)]
     pub fn result(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        // Compiled for the usual number, the loops over the operands unroll.
+        match *inputs {
+            [a, b] => self.result_of(&[a, b]),
+            _ => self.result_of_any(inputs),
+        }
+    }
+
+    #[inline(never)]
+    fn result_of_any(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        self.result_of(inputs)
+    }
+
+    #[inline(always)]
+    fn result_of(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let mut room = Dims::new();
-        let alike =
-            inputs.first().filter(|first| is_one_run(inputs, first.shape(), first.context()));
+        let alike = match inputs.first() {
+            Some(first) if is_one_run(inputs, first.shape(), first.context()) => Some(first),
+            _ => None,
+        };
         let shape = match alike {
             Some(first) => first.shape(),
             None => common_shape(inputs, &mut room)?,

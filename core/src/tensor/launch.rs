@@ -87,7 +87,7 @@ pub(crate) fn run(
 
 /// Hands a launch to the device.
 #[inline(always)]
-pub(super) fn issue(
+fn issue(
     cx: &Context,
     kernel: &Kernel,
     [inputs, outputs]: [&[Operand]; 2],

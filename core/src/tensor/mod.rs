@@ -30,7 +30,7 @@ use triomphe::{Arc, UniqueArc};
 
 pub(crate) use self::bounds::Bounds;
 pub use self::dlpack::DlPack;
-pub(crate) use self::elementwise::MapLaunch;
+pub(crate) use self::elementwise::prepare_map;
 pub use self::host::HostTensor;
 pub use self::lend::HostSlice;
 pub(crate) use self::map::Operand as ValueRef;
@@ -85,6 +85,7 @@ impl<D> Clone for Tensor<D> {
 
 impl<D: Device> Tensor<D> {
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.layout().shape()
     }
@@ -305,17 +306,17 @@ impl Storage {
             true => cx.pool().promise(shape, dtype)?,
             false => cx.pool().alloc(shape, dtype)?,
         };
-        Ok(Self::holding(block, dtype))
+        Ok(Self::holding(|| block, dtype))
     }
 
     /// Likewise.
     #[inline(always)]
-    fn holding(block: Block, dtype: DType) -> UniqueArc<Self> {
+    fn holding(block: impl FnOnce() -> Block, dtype: DType) -> UniqueArc<Self> {
         let mut room = UniqueArc::<Self>::new_uninit();
         let storage = MaybeUninit::as_mut_ptr(&mut room);
         // SAFETY: each field is written, in place because a copy of the whole would stall.
         unsafe {
-            (&raw mut (*storage).block).write(block);
+            (&raw mut (*storage).block).write(block());
             (&raw mut (*storage).dtype).write(dtype);
             (&raw mut (*storage).layout).write(Layout::point(0));
             (&raw mut (*storage).bounds).write(None);
