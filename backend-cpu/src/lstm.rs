@@ -195,9 +195,9 @@ fn activate(gates: &mut [f32]) {
         let (first, rest) = gates.split_at_mut(2 * width);
         let (candidate, output) = rest.split_at_mut(width);
         for part in [first, output] {
-            each! { k < part.len(); part = 1.0 / (math::exp(simd, -part[k]) + 1.0); }
+            each! { k < part.len(); part = 1.0 / (math::exp(math::One(simd, -part[k])).1 + 1.0); }
         }
-        each! { k < candidate.len(); candidate = math::tanh(simd, candidate[k]); }
+        each! { k < candidate.len(); candidate = math::tanh(math::One(simd, candidate[k])).1; }
     })
 }
 
@@ -211,7 +211,7 @@ fn advance(gates: &[f32], hidden: &mut [f32], cell: &mut [f32]) {
         each! {
             k < n;
             cell = forget[k] * cell[k] + input[k] * candidate[k];
-            hidden = output[k] * math::tanh(simd, cell[k]);
+            hidden = output[k] * math::tanh(math::One(simd, cell[k])).1;
         }
     })
 }
@@ -230,7 +230,7 @@ fn retreat(record: &[f32], hidden: &mut [f32], cell: &mut [f32], sums: &mut [f32
         each! {
             k < n;
             // For now it holds the tanh of the cell state.
-            doutput = math::tanh(simd, forget[k] * before[k] + input[k] * candidate[k]);
+            doutput = math::tanh(math::One(simd, forget[k] * before[k] + input[k] * candidate[k])).1;
             cell = cell[k] + hidden[k] * output[k] * (1.0 - doutput[k] * doutput[k]);
             doutput = hidden[k] * doutput[k] * output[k] * (1.0 - output[k]);
             dinput = cell[k] * candidate[k] * input[k] * (1.0 - input[k]);

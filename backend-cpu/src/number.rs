@@ -118,17 +118,17 @@ impl Real for f32 {
 
     #[inline(always)]
     fn exp(self, simd: impl Isa) -> Self {
-        math::exp_normal(simd, self)
+        math::exp_normal(math::One(simd, self)).1
     }
 
     #[inline(always)]
-    fn exps<S: Isa, const N: usize>(simd: S, x: [F32s<S>; N]) -> [F32s<S>; N] {
-        math::exps_normal(simd, x)
+    fn exps<S: Isa, const N: usize>(_: S, x: [F32s<S>; N]) -> [F32s<S>; N] {
+        math::exp_normal(math::Several(x)).0
     }
 
     #[inline(always)]
     fn tanh(self, simd: impl Isa) -> Self {
-        math::tanh(simd, self)
+        math::tanh(math::One(simd, self)).1
     }
 }
 

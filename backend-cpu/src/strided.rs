@@ -85,6 +85,11 @@ unsafe fn transpose_most<E>(
         // A vector may run past a short row into the next, so the last few are left for later.
         let (done, rest) = match (rows >= 2 * side, cols >= side) {
             (true, true) => ([rows, cols], [rows, 0]),
+            (false, true) if rows >= side => {
+                // SAFETY: the caller's promise, and every level but the scalar one has AVX2.
+                unsafe { crate::simd::x86::transpose_short(from, to, [rows, cols]) };
+                return [rows, 0];
+            }
             (false, true) if to.1 == rows as isize && cols >= 2 * side => {
                 ([rows, cols - side], [0, cols - side])
             }

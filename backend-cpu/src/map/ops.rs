@@ -11,8 +11,11 @@ use ebbtide_core::internal::Computed;
 use ebbtide_core::kernel::{Binary, Node, Unary, threefry};
 
 use crate::number::{Number, with_bits, with_number};
-use crate::simd::math::{self, double};
-use crate::simd::vectorized;
+use crate::simd::math::{self, One, Several, double};
+use crate::simd::{F32s, Isa, Vector, vectorized};
+
+/// Vectors that go through a long function together.
+const WAYS: usize = 4;
 
 /// The arrays of one step: `len` elements each, of the types that its node has and reads.
 #[derive(Clone, Copy)]
@@ -129,8 +132,41 @@ macro_rules! periodic {
     };
 }
 
+/// The [`Loop`] of a function, which for `f32` takes [`Several`] vectors at a time.
+macro_rules! staged {
+    (double::$function:ident) => {
+        each!(simd, |x: f64| double::$function(simd, x))
+    };
+    (math::$function:ident) => {
+        |arrays| vectorized!(|simd| staged(simd, arrays, math::$function, math::$function))
+    };
+}
+
+#[inline(always)]
+fn staged<S: Isa>(
+    simd: S,
+    arrays: Arrays<'_>,
+    several: impl Fn(Several<S, WAYS>) -> Several<S, WAYS>,
+    one: impl Fn(One<S>) -> One<S>,
+) {
+    let (from, to, len) = (arrays.arg::<f32>(0), arrays.result::<f32>(), WAYS * S::F32_LANES);
+    let whole = if S::IS_SCALAR { 0 } else { from.len() - from.len() % len };
+    for (from, to) in from[..whole].chunks_exact(len).zip(to[..whole].chunks_exact_mut(len)) {
+        let mut values = [F32s::splat(simd, 0.0); WAYS];
+        for (way, value) in values.iter_mut().enumerate() {
+            *value = F32s::read(simd, from, way * S::F32_LANES);
+        }
+        for (way, value) in several(Several(values)).0.into_iter().enumerate() {
+            value.write(to, way * S::F32_LANES);
+        }
+    }
+    for (to, &x) in to[whole..].iter_mut().zip(&from[whole..]) {
+        *to = one(One(simd, x)).1;
+    }
+}
+
 macro_rules! floats {
-    ($($type:ty: $unary:ident, $binary:ident, $math:ident, $pow:ident, $quarter:expr, $narrow:expr;)*) => {$(
+    ($($type:ty: $unary:ident, $binary:ident, $math:tt, $pow:ident, $quarter:expr, $narrow:expr;)*) => {$(
         #[inline]
         fn $unary(op: Unary) -> Loop {
             match op {
@@ -141,12 +177,12 @@ macro_rules! floats {
                 Unary::Round => each!(_, |x: $type| x.round_ties_even()),
                 Unary::Trunc => each!(_, |x: $type| x.trunc()),
                 Unary::Sqrt => each!(_, |x: $type| x.sqrt()),
-                Unary::Exp => each!(simd, |x: $type| $math::exp(simd, x)),
-                Unary::Expm1 => each!(simd, |x: $type| $math::expm1(simd, x)),
+                Unary::Exp => staged!($math::exp),
+                Unary::Expm1 => staged!($math::expm1),
                 Unary::Log => each!(simd, |x: $type| $math::log(simd, x)),
                 Unary::Log1p => each!(simd, |x: $type| $math::log1p(simd, x)),
-                Unary::Tanh => each!(simd, |x: $type| $math::tanh(simd, x)),
-                Unary::Erf => each!(simd, |x: $type| $math::erf(simd, x)),
+                Unary::Tanh => staged!($math::tanh),
+                Unary::Erf => staged!($math::erf),
                 Unary::Sin => periodic!($type, $math::sin_near, 0 as _, $math::NEAR, sin),
                 Unary::Cos => periodic!($type, $math::sin_near, $quarter, $math::NEAR, cos),
                 Unary::RoundBF16 if $narrow => {

@@ -3,13 +3,17 @@
 //! Each is within a few units in the last place. The polynomials are minimax fits or Taylor series.
 
 pub(crate) mod double;
+mod floats;
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use super::{F32s, Isa, Vector};
+pub(crate) use self::floats::{Floats, One, Several};
+use super::Isa;
 
 /// Adding this to a small float rounds it to an integer, which lands in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
+/// Of an exponent.
+const BIAS: f32 = 127.0;
 /// `ln 2` in two parts, the first short enough that its multiples are exact.
 const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// Of `(exp(r) - 1 - r) / r^2`.
@@ -26,100 +30,71 @@ fn fma<S: Isa>(_: S, a: f32, b: f32, c: f32) -> f32 {
 
 /// The polynomial with these coefficients, highest power first.
 #[inline(always)]
-fn horner<S: Isa, const N: usize>(simd: S, x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[0];
+fn horner<F: Floats, const N: usize>(x: F, coefficients: [f32; N]) -> F {
+    let mut sum = x.all(coefficients[0]);
     for &coefficient in &coefficients[1..] {
-        sum = fma(simd, sum, x, coefficient);
+        sum = sum.mul_add(x, x.all(coefficient));
     }
     sum
 }
 
-/// `n` and `q` with `exp(x) = 2^n (1 + q)`.
+/// NaN stays NaN.
 #[inline(always)]
-fn split_exp<S: Isa>(simd: S, x: f32) -> (i32, f32) {
-    let rounded = fma(simd, x, LOG2_E, ROUNDER);
-    let n = rounded - ROUNDER;
-    let r = fma(simd, n, -LN_2_PARTS[1], fma(simd, n, -LN_2_PARTS[0], x));
-    // In two halves, since the length of the chain of operations sets the speed.
-    let [high @ .., a, b] = EXP_SERIES;
-    let series = fma(simd, r * r, horner(simd, r, high), fma(simd, r, a, b));
-    (rounded.to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed(), fma(simd, r * r, series, r))
-}
-
-/// For `n` in `-126..=127`.
-#[inline(always)]
-fn power_of_two(n: i32) -> f32 {
-    f32::from_bits(n.wrapping_add(127).cast_unsigned() << 23)
+fn at_most<F: Floats>(x: F, most: f32) -> F {
+    x.all(most).if_less(x, x.all(most), x)
 }
 
 #[inline(always)]
-pub(crate) fn exp<S: Isa>(simd: S, x: f32) -> f32 {
-    let (n, q) = split_exp(simd, x.clamp(-104.0, 89.0));
+fn clamp<F: Floats>(x: F, [least, most]: [f32; 2]) -> F {
+    at_most(x.if_less(x.all(least), x.all(least), x), most)
+}
+
+/// A float with `n + bias` in its low bits, and `r`, where `exp(x) = 2^n exp(r)`.
+#[inline(always)]
+fn reduce<F: Floats>(x: F, bias: f32) -> [F; 2] {
+    let rounded = x.mul_add(x.all(LOG2_E), x.all(ROUNDER + bias));
+    let n = rounded - x.all(ROUNDER + bias);
+    [rounded, n.mul_add(x.all(-LN_2_PARTS[1]), n.mul_add(x.all(-LN_2_PARTS[0]), x))]
+}
+
+/// As [`reduce`], with `exp(r) - 1` in place of `r`.
+#[inline(always)]
+fn split_exp<F: Floats>(x: F, bias: f32) -> [F; 2] {
+    let [rounded, r] = reduce(x, bias);
+    [rounded, (r * r).mul_add(horner(r, EXP_SERIES), r)]
+}
+
+#[inline(always)]
+pub(crate) fn exp<F: Floats>(x: F) -> F {
+    let [rounded, q] = split_exp(clamp(x, [-104.0, 89.0]), 2.0 * BIAS);
     // Two factors reach both the subnormals and infinity.
-    (1.0 + q) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+    let [first, second] = rounded.halves();
+    (x.all(1.0) + q) * first.power_of_two() * second.power_of_two()
 }
 
 /// A quicker [`exp`] for `x <= 88`, which gives 0 instead of a subnormal.
 #[inline(always)]
-pub(crate) fn exp_normal<S: Isa>(simd: S, x: f32) -> f32 {
-    let (n, q) = split_exp(simd, x);
-    let scale = power_of_two(n);
-    if x < LEAST_NORMAL { 0.0 } else { fma(simd, q, scale, scale) }
-}
-
-/// [`exp_normal`] of several vectors, which take each step together. A processor looks too few
-/// instructions ahead to overlap whole chains of steps, and the compiler would keep those apart.
-#[inline(always)]
-pub(crate) fn exps_normal<S: Isa, const N: usize>(simd: S, x: [F32s<S>; N]) -> [F32s<S>; N] {
-    macro_rules! each {
-        ($i:ident => $value:expr) => {{
-            let mut all = x;
-            for $i in 0..N {
-                all[$i] = $value;
-            }
-            all
-        }};
-    }
-    macro_rules! all {
-        ($value:expr) => {
-            F32s::splat(simd, $value)
-        };
-    }
-    // With the exponent's bias, so that a shift makes the power of two.
-    let (rounder, least) = (all!(ROUNDER + 127.0), all!(LEAST_NORMAL));
+pub(crate) fn exp_normal<F: Floats>(x: F) -> F {
     // The power of two for -88 has no bit set.
-    let x = each!(i => x[i].if_less(least, all!(-88.0), x[i]));
-    let rounded = each!(i => x[i].mul_add(all!(LOG2_E), rounder));
-    let n = each!(i => rounded[i] - rounder);
-    let r = each!(i => n[i].mul_add(all!(-LN_2_PARTS[0]), x[i]));
-    let r = each!(i => n[i].mul_add(all!(-LN_2_PARTS[1]), r[i]));
-    let scale = each!(i => {
-        let bits = simd.wrapping_dyn_shl_u32s(bytemuck::cast(rounded[i].1), simd.splat_u32s(23));
-        F32s(simd, bytemuck::cast(bits))
-    });
-    let [a, b, c, d, e] = EXP_SERIES;
-    let mut sum = [all!(a); N];
-    for coefficient in [b, c, d, e, 1.0, 1.0] {
-        sum = each!(i => sum[i].mul_add(r[i], all!(coefficient)));
-    }
-    each!(i => sum[i] * scale[i])
+    let [rounded, r] = reduce(x.if_less(x.all(LEAST_NORMAL), x.all(-88.0), x), BIAS);
+    let (scale, [a, b, c, d, e]) = (rounded.power_of_two(), EXP_SERIES);
+    horner(r, [a, b, c, d, e, 1.0, 1.0]) * scale
 }
 
 #[inline(always)]
-pub(crate) fn expm1<S: Isa>(simd: S, x: f32) -> f32 {
-    let (n, q) = split_exp(simd, x.clamp(-20.0, 89.0));
-    let half_scale = power_of_two(n.wrapping_sub(1));
-    let value = 2.0 * fma(simd, q, half_scale, half_scale - 0.5);
-    if x.abs() < 1e-8 { x } else { value }
+pub(crate) fn expm1<F: Floats>(x: F) -> F {
+    let [rounded, q] = split_exp(clamp(x, [-20.0, 89.0]), BIAS - 1.0);
+    let half_scale = rounded.power_of_two();
+    let value = x.all(2.0) * q.mul_add(half_scale, half_scale - x.all(0.5));
+    x.abs().if_less(x.all(1e-8), x, value)
 }
 
 #[inline(always)]
-pub(crate) fn tanh<S: Isa>(simd: S, x: f32) -> f32 {
-    let doubled = 2.0 * x.abs();
-    let (n, q) = split_exp(simd, if doubled > 20.0 { 20.0 } else { doubled });
-    let scale = power_of_two(n);
-    let expm1 = fma(simd, q, scale, scale - 1.0);
-    (expm1 / (expm1 + 2.0)).copysign(x)
+pub(crate) fn tanh<F: Floats>(x: F) -> F {
+    let [rounded, q] = split_exp(at_most(x.abs() + x.abs(), 20.0), BIAS);
+    let scale = rounded.power_of_two();
+    let expm1 = q.mul_add(scale, scale - x.all(1.0));
+    (expm1 / (expm1 + x.all(2.0))).copysign(x)
 }
 
 #[inline(always)]
@@ -130,7 +105,7 @@ pub(crate) fn log<S: Isa>(simd: S, x: f32) -> f32 {
     let f = f32::from_bits(normal.to_bits().wrapping_sub(exponent.cast_unsigned() << 23)) - 1.0;
     // `ln(1 + f) = 2 atanh(s)`, and `2 s = f - s f`.
     let s = f / (2.0 + f);
-    let tail = s * s * horner(simd, s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0]);
+    let tail = s * s * horner(One(simd, s * s), [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0]).1;
     let value = fma(simd, exponent as f32 - shift, LN_2, fma(simd, s, tail - f, f));
     let value = if x < f32::INFINITY { value } else { x };
     let value = if x == 0.0 { f32::NEG_INFINITY } else { value };
@@ -146,7 +121,7 @@ pub(crate) fn log1p<S: Isa>(simd: S, x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(crate) fn erf<S: Isa>(simd: S, x: f32) -> f32 {
+pub(crate) fn erf<F: Floats>(x: F) -> F {
     const ODD_PART: [f32; 7] = [
         7.889_119e-5,
         -8.020_841e-4,
@@ -167,12 +142,12 @@ pub(crate) fn erf<S: Isa>(simd: S, x: f32) -> f32 {
         -0.261_779_3,
         0.793_580_2,
     ];
-    let size = if x.abs() > 4.0 { 4.0 } else { x.abs() };
-    let small = fma(simd, size, horner(simd, size * size, ODD_PART), size);
-    let root = horner(simd, size - 1.0, ROOT);
+    let (size, one) = (at_most(x.abs(), 4.0), x.all(1.0));
+    let root = horner(size - one, ROOT);
     let half = (root * root) * (root * root);
-    let large = fma(simd, -half, half, 1.0);
-    (if size < 1.0 { small } else { large }).copysign(x)
+    let large = (x.all(0.0) - half).mul_add(half, one);
+    let small = size.mul_add(horner(size * size, ODD_PART), size);
+    size.if_less(one, small, large).copysign(x)
 }
 
 /// `sin(x + turn * pi)` for `|x| <= NEAR`, with `turn` 0 or a half.
@@ -193,7 +168,7 @@ pub(crate) fn sin_near<S: Isa>(simd: S, x: f32, turn: f64) -> f32 {
     let rounded = f64::from(x) * FRAC_1_PI + turn + WIDE_ROUNDER;
     let turns = rounded - WIDE_ROUNDER - turn;
     let r = (f64::from(x) - turns * PI_HIGH - turns * PI_LOW) as f32;
-    let value = r * fma(simd, r * r, horner(simd, r * r, SERIES), 1.0);
+    let value = r * fma(simd, r * r, horner(One(simd, r * r), SERIES).1, 1.0);
     let value = if turn == 0.0 && x == 0.0 { x } else { value };
     f32::from_bits(value.to_bits() ^ ((rounded.to_bits() as u32) << 31))
 }
@@ -213,7 +188,7 @@ pub(crate) fn f32_to_bf16(x: f32) -> u16 {
 #[inline(always)]
 pub(crate) fn f16_to_f32(bits: u16) -> f32 {
     let size = u32::from(bits & 0x7fff) << 13;
-    let finite = (f32::from_bits(size) * power_of_two(112)).to_bits();
+    let finite = (f32::from_bits(size) * f32::from_bits((127 + 112) << 23)).to_bits();
     let size = if bits & 0x7c00 == 0x7c00 { size | 0x7f80_0000 } else { finite };
     f32::from_bits(size | (u32::from(bits & 0x8000) << 16))
 }
@@ -221,7 +196,7 @@ pub(crate) fn f16_to_f32(bits: u16) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::vectorized;
+    use crate::simd::{F32s, Vector, vectorized};
 
     /// Compares with the `f64` function on a million floats of every size, and on the special ones.
     fn check(name: &str, ours: impl Fn(f32) -> f32, exact: fn(f64) -> f64, limit: f32) {
@@ -238,12 +213,12 @@ mod tests {
     }
 
     fn check_all(simd: impl Isa) {
-        check("exp", |x| exp(simd, x), f64::exp, f32::INFINITY);
-        check("expm1", |x| expm1(simd, x), f64::exp_m1, f32::INFINITY);
-        check("tanh", |x| tanh(simd, x), f64::tanh, f32::INFINITY);
+        check("exp", |x| exp(One(simd, x)).1, f64::exp, f32::INFINITY);
+        check("expm1", |x| expm1(One(simd, x)).1, f64::exp_m1, f32::INFINITY);
+        check("tanh", |x| tanh(One(simd, x)).1, f64::tanh, f32::INFINITY);
         check("log", |x| log(simd, x), f64::ln, f32::INFINITY);
         check("log1p", |x| log1p(simd, x), f64::ln_1p, f32::INFINITY);
-        check("erf", |x| erf(simd, x), libm::erf, f32::INFINITY);
+        check("erf", |x| erf(One(simd, x)).1, libm::erf, f32::INFINITY);
         check("sin", |x| sin_near(simd, x, 0.0), f64::sin, NEAR);
         check("cos", |x| sin_near(simd, x, 0.5), f64::cos, NEAR);
     }
@@ -255,20 +230,35 @@ mod tests {
     }
 
     #[test]
-    fn exp_of_vectors_is_as_close_and_gives_no_subnormal() {
-        fn check_vectors<S: Isa>(simd: S) {
-            let ours = |x: f32| {
-                let mut lane = [0.0];
-                // It is only for what does not overflow.
-                let x = F32s::splat(simd, if x > 88.0 { 88.0 } else { x });
-                exps_normal(simd, [x; 2])[1].write_first(&mut lane);
-                lane[0]
-            };
+    fn the_quick_exp_is_as_close_and_gives_no_subnormal() {
+        fn check_with(simd: impl Isa) {
+            // It is only for what does not overflow.
+            let ours = |x: f32| exp_normal(at_most(One(simd, x), 88.0)).1;
             let exact = |x: f64| if x < -87.0 { 0.0 } else { x.clamp(-87.0, 88.0).exp() };
-            check("exps", ours, exact, f32::INFINITY);
+            check("exp_normal", ours, exact, f32::INFINITY);
         }
-        check_vectors(pulp::Scalar::new());
-        vectorized!(|simd| check_vectors(simd));
+        check_with(pulp::Scalar::new());
+        vectorized!(|simd| check_with(simd));
+    }
+
+    #[test]
+    fn vectors_give_the_bits_of_single_floats() {
+        fn check_with<S: Isa>(simd: S) {
+            let special = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY];
+            for x in (0..=u32::MAX).step_by(65_521).map(f32::from_bits).chain(special) {
+                macro_rules! compare {
+                    ($($function:ident)*) => {$(
+                        let (mut got, want) = ([0.0], $function(One(simd, x)).1);
+                        $function(Several([F32s::splat(simd, x); 2])).0[1].write_first(&mut got);
+                        let same = got[0].to_bits() == want.to_bits();
+                        assert!(same || got[0].is_nan() && want.is_nan(), "{x:e}: {got:?}, not {want}");
+                    )*};
+                }
+                compare!(exp exp_normal expm1 tanh erf);
+            }
+        }
+        check_with(pulp::Scalar::new());
+        vectorized!(|simd| check_with(simd));
     }
 
     #[test]

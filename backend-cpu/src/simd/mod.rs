@@ -20,6 +20,12 @@ pub(crate) use vector::{F32s, F64s, VECTOR, Vector, lanes, lanes_of};
 
 /// Operations on the vectors of one [`Level`].
 pub(crate) trait Isa: pulp::Simd {
+    /// The same vector. Where registers are few, the compiler must keep these calls in their order.
+    #[inline(always)]
+    fn in_turn(self, values: Self::f32s) -> Self::f32s {
+        values
+    }
+
     /// The even lanes of two vectors, in order.
     #[inline(always)]
     fn evens(self, pair: [Self::f32s; 2]) -> Self::f32s {

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use pulp::x86::{V3, V4};
 
-use super::{Isa, opaque};
+use super::{Isa, opaque, prefetch_bytes};
 
 /// Runs `body` compiled for AVX2. The token must come from [`Level`](super::Level).
 #[inline(always)]
@@ -73,6 +73,21 @@ isa! {
     V3, __m128i, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm256_cvtepu16_epi32, _mm256_slli_epi32;
 
     #[inline(always)]
+    fn in_turn(self, values: Self::f32s) -> Self::f32s {
+        #[target_feature(enable = "avx")]
+        #[inline]
+        fn touch(mut values: __m256) -> __m256 {
+            // SAFETY: there is no instruction.
+            unsafe {
+                std::arch::asm!("/* {0} */", inout(ymm_reg) values, options(nomem, nostack, preserves_flags));
+            }
+            values
+        }
+        // SAFETY: the token vouches for the registers.
+        cast(unsafe { touch(cast(values)) })
+    }
+
+    #[inline(always)]
     fn evens(self, [low, high]: [Self::f32s; 2]) -> Self::f32s {
         let mixed = self.avx._mm256_shuffle_ps::<0x88>(cast(low), cast(high));
         cast(self.avx2._mm256_permute4x64_pd::<0xD8>(cast(mixed)))
@@ -110,12 +125,8 @@ pub(crate) unsafe fn transpose<E, const WHOLE: bool>(
     [rows, cols]: [usize; 2],
 ) {
     let side = 16 / size_of::<E>();
-    let interleave = |a, b| match size_of::<E>() {
-        1 => (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)),
-        2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
-        4 => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
-        _ => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
-    };
+    // Rows that far apart share a few sets of L2, which so loses what was loaded early.
+    let is_evicted = (from_stride.unsigned_abs() * size_of::<E>()).is_multiple_of(16 << 10);
     // The last block of each axis overlaps its neighbour rather than being short.
     let start = |block: usize, len: usize, all: usize| (block * len).min(all.saturating_sub(len));
     for row in (0..rows.div_ceil(2 * side)).map(|block| start(block, 2 * side, rows)) {
@@ -123,6 +134,9 @@ pub(crate) unsafe fn transpose<E, const WHOLE: bool>(
             let row = if WHOLE { row + r } else { (row + r).min(rows - 1) };
             from.wrapping_offset(row as isize * from_stride)
         };
+        if WHOLE && is_evicted {
+            (4 * side..6 * side).for_each(|r| prefetch_bytes(line(r), cols * size_of::<E>()));
+        }
         for col in (0..cols.div_ceil(side)).map(|block| start(block, side, cols)) {
             let mut vectors = [_mm256_setzero_si256(); 16];
             // Seen through, every row would take a register for its address.
@@ -141,13 +155,7 @@ pub(crate) unsafe fn transpose<E, const WHOLE: bool>(
                     line(r + 1).wrapping_add(col)
                 };
             }
-            // Each perfect shuffle trades one bit of the row for one of the column.
-            for _ in 0..side.ilog2() {
-                let old = vectors;
-                for r in 0..side / 2 {
-                    (vectors[2 * r], vectors[2 * r + 1]) = interleave(old[r], old[r + side / 2]);
-                }
-            }
+            let vectors = turn::<E>(vectors);
             let mut line = to.wrapping_offset(col as isize * to_stride).wrapping_add(row);
             for (c, &vector) in vectors[..side].iter().enumerate() {
                 if WHOLE || c < cols {
@@ -158,6 +166,56 @@ pub(crate) unsafe fn transpose<E, const WHOLE: bool>(
             }
         }
     }
+}
+
+/// As [`transpose`] for at least 16 bytes each way and at most 32 of `to`'s rows. The two halves of a
+/// block overlap, so it touches nothing outside the two sides.
+///
+/// # Safety
+/// AVX2 is present, and the two sides are disjoint and valid.
+#[target_feature(enable = "avx2")]
+pub(crate) unsafe fn transpose_short<E>(
+    (from, from_stride): (*const E, isize),
+    (to, to_stride): (*mut E, isize),
+    [rows, cols]: [usize; 2],
+) {
+    let side = 16 / size_of::<E>();
+    for col in (0..cols.div_ceil(side)).map(|block| (block * side).min(cols - side)) {
+        let mut vectors = [_mm256_setzero_si256(); 16];
+        // SAFETY: the caller's promise, and the block lies inside both sides.
+        unsafe {
+            for (r, vector) in vectors[..side].iter_mut().enumerate() {
+                let low = from.offset(r as isize * from_stride).add(col);
+                let high = low.offset((rows - side) as isize * from_stride);
+                *vector = _mm256_loadu2_m128i(high.cast(), low.cast());
+            }
+            for (c, &vector) in turn::<E>(vectors)[..side].iter().enumerate() {
+                let low = to.offset((col + c) as isize * to_stride);
+                _mm256_storeu2_m128i(low.add(rows - side).cast(), low.cast(), vector);
+            }
+        }
+    }
+}
+
+/// Transposes the squares of elements that the first vectors have in their low halves and in their high.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn turn<E>(mut vectors: [__m256i; 16]) -> [__m256i; 16] {
+    let side = 16 / size_of::<E>();
+    let interleave = |a, b| match size_of::<E>() {
+        1 => (_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)),
+        2 => (_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)),
+        4 => (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)),
+        _ => (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
+    };
+    // Each perfect shuffle trades one bit of the row for one of the column.
+    for _ in 0..side.ilog2() {
+        let old = vectors;
+        for r in 0..side / 2 {
+            (vectors[2 * r], vectors[2 * r + 1]) = interleave(old[r], old[r + side / 2]);
+        }
+    }
+    vectors
 }
 
 /// For elements of `size` bytes, the lanes of two vectors that interleave them within each half: first
