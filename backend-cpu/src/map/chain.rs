@@ -4,9 +4,10 @@
 //! needs no copy, and memory is read and written in one loop, which keeps it busiest. Each link rounds
 //! as its node alone would.
 
+mod single;
+
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
 use ebbtide_core::DType;
 use ebbtide_core::kernel::{Binary, Node};
@@ -15,7 +16,6 @@ use super::ops::{Function, Run};
 use super::part::Part;
 use crate::number::Real;
 use crate::simd::{Isa, Upcoming, Vector, prefetch_bytes, vectorized};
-use crate::work::pieces;
 
 /// The most links, with the one that starts the chain.
 pub(super) const LINKS: usize = 12;
@@ -80,16 +80,18 @@ pub(super) unsafe fn compute<T: Real>(
     upcoming: &mut [Upcoming],
 ) {
     let parts = || links.iter().map(|link| &link.operand).chain([to]);
-    // SAFETY: the caller's promise.
-    if !streamed && unsafe { compute_alone::<T>(links, to) }.is_some() {
-        return;
-    }
     let [mut layers, mut rows, mut cols] = to.shape;
     if parts().all(|part| part.runs_on(1)) {
         (rows, cols) = (1, rows * cols);
         if parts().all(|part| part.runs_on(0)) {
             (layers, cols) = (1, layers * cols);
         }
+    }
+    // That loop does not stop to ask for what is upcoming.
+    let may_be_single = !streamed && (upcoming.is_empty() || layers * rows == 1);
+    // SAFETY: the caller's promise.
+    if may_be_single && unsafe { single::compute::<T>(links, to, [layers, rows, cols]) }.is_some() {
+        return;
     }
     let mut placed = [const { MaybeUninit::<Placed<T>>::uninit() }; LINKS];
     let placed = &mut placed[..links.len()];
@@ -111,49 +113,6 @@ pub(super) unsafe fn compute<T: Real>(
             }
         }
     })
-}
-
-/// Computes a chain that is one function of packed values, or of those and a scalar. In a cache that is
-/// quicker in the function's own loop. `None` for any other chain.
-///
-/// # Safety
-/// As for [`compute`].
-#[inline(always)]
-unsafe fn compute_alone<T: Real>(links: &[Link], to: &Part) -> Option<()> {
-    /// Copies of a scalar, which serve one piece of the other operand after another.
-    const COPIES: usize = 256;
-    let (function, [a, b], reversed) = match links {
-        [a, b @ Link { op: Op::With(op, reversed), .. }] => {
-            let function = Function::new(Node::Binary(*op, 0, 1), T::DTYPE, T::DTYPE);
-            (function, [&a.operand, &b.operand], *reversed)
-        }
-        [a, Link { op: Op::Call(function), .. }] => (*function, [&a.operand; 2], false),
-        _ => return None,
-    };
-    let ([a, b], reversed) = if a.is_plain() { ([a, b], reversed) } else { ([b, a], !reversed) };
-    let (len, is_scalar) = (to.len(), b.is_scalar());
-    if !(a.is_plain() && to.is_plain() && (b.is_plain() || is_scalar && len >= 2 * COPIES)) {
-        return None;
-    }
-    let apply = |range: Range<usize>, b: *const u8| {
-        let skipped = range.start * size_of::<T>();
-        let (to, a) = (to.start.wrapping_add(skipped), a.start.wrapping_add(skipped).cast_const());
-        let from = if reversed { [b, a, a, a] } else { [a, b, b, b] };
-        // SAFETY: the caller's promise, and `b` has a value for each of the range.
-        unsafe { function.apply(&Run { to, from, len: range.len() }) };
-    };
-    if b.is_plain() {
-        apply(0..len, b.start);
-        return Some(());
-    }
-    let mut room = super::Storage::<{ 8 * COPIES }>::new();
-    let copies = room.start();
-    // SAFETY: the room holds so many doubles, and the scalar is readable.
-    let (places, value) =
-        unsafe { (&mut *copies.cast::<[MaybeUninit<T>; COPIES]>(), one::<T>(b.dtype, b.start)) };
-    vectorized!(|_| places.fill(MaybeUninit::new(value)));
-    pieces(0..len, COPIES).for_each(|piece| apply(piece, copies));
-    Some(())
 }
 
 /// # Safety

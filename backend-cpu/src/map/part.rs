@@ -87,12 +87,6 @@ impl Part {
         self.is_dense() && self.is_native()
     }
 
-    /// Whether it is one element over and over.
-    #[inline]
-    pub(super) fn is_scalar(&self) -> bool {
-        self.steps.iter().zip(self.shape).all(|(&step, len)| step == 0 || len == 1)
-    }
-
     /// Copies the elements to `to`, in their compute type.
     ///
     /// # Safety

@@ -87,8 +87,11 @@ impl Plan {
         let (nodes, outputs) = (map.program().nodes(), map.program().outputs());
         let (inputs, lanes) = (operands.inputs(), lanes::<f32>());
         // A call is worth its cost only in wide vectors and long rows. A packed input is one row.
-        let is_long = |input| run_in_place(input).is_none_or(|len| len >= VERY_LONG_ROW);
-        let with_calls = lanes >= 8 && !narrow && inputs.iter().all(is_long);
+        let is_single = nodes.len() <= 3;
+        let runs: SmallVec<[_; 8]> =
+            inputs.iter().map(|input| run_in_place(input, is_single)).collect();
+        let are_long = runs.iter().flatten().all(|&len| len >= VERY_LONG_ROW);
+        let with_calls = lanes >= 8 && !narrow && are_long;
         let blank = Facts { varies: Varies::Never, uses: 0, can_link: false, last_reader: 0 };
         let facts: &mut [Facts] = &mut SmallVec::<[_; 32]>::from_elem(blank, nodes.len());
         for (id, &(node, dtype)) in nodes.iter().enumerate() {
@@ -111,10 +114,7 @@ impl Plan {
 
         let source = |id: NodeId| match nodes[usize::from(id)].0 {
             Node::Constant(at) => Source::Constant(at),
-            Node::Input(at)
-                if usize::from(at) >= unread
-                    && run_in_place(&inputs[usize::from(at)]).is_some() =>
-            {
+            Node::Input(at) if usize::from(at) >= unread && runs[usize::from(at)].is_some() => {
                 Source::Input(at)
             }
             _ => Source::Node(id),
@@ -220,8 +220,9 @@ impl Plan {
     }
 }
 
-/// How long the rows of an input are, if a chain had best read it where it lies.
-fn run_in_place(input: &Bound<'_>) -> Option<usize> {
+/// How long the rows of an input are, if a chain had best read it where it lies. A map of a single
+/// operation starts a row more quickly.
+fn run_in_place(input: &Bound<'_>, is_single: bool) -> Option<usize> {
     let mut axes = input.operand.layout.axes().rev();
     let Some((mut run, step @ 0..=2)) = axes.next() else { return None };
     let len = run;
@@ -229,13 +230,13 @@ fn run_in_place(input: &Bound<'_>) -> Option<usize> {
     if let Some((rows, _)) = axes.next().filter(|&(_, down)| down == step * len as isize) {
         run *= rows;
     }
+    let is_native = input.dtype.compute() == input.dtype;
+    let least = if is_single && is_native { 2 * LONG_ROW } else { VERY_LONG_ROW };
     match variation(input) {
         Varies::Never => Some(usize::MAX),
         // Packed once, it serves many tiles.
-        Varies::WithColumn => (len >= VERY_LONG_ROW && step < 2).then_some(len),
-        Varies::Always => {
-            (run >= LONG_ROW && (step < 2 || input.dtype.compute() == input.dtype)).then_some(run)
-        }
+        Varies::WithColumn => (len >= least && step < 2).then_some(len),
+        Varies::Always => (run >= LONG_ROW && (step < 2 || is_native)).then_some(run),
     }
 }
 

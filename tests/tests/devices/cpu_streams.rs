@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         reductions_of_views => Cpu,
         extremes_find_a_nan_anywhere => Cpu,
         a_fused_map_has_the_bits_of_its_steps => Cpu,
+        one_operation_on_broadcast_rows => Cpu,
         short_scans_and_sorts => Cpu,
         a_sum_of_rounded_products => Cpu,
         long_scans => Cpu,
@@ -92,7 +93,7 @@ fn groups_of_channels(cx: &Context) -> Result<()> {
 }
 
 fn transposes_of_every_element_size(cx: &Context) -> Result<()> {
-    const SIDES: [usize; 7] = [2, 3, 7, 12, 33, 50, 131];
+    const SIDES: [usize; 10] = [2, 3, 4, 7, 8, 12, 19, 33, 50, 131];
     for (rows, cols) in SIDES.into_iter().flat_map(|rows| SIDES.map(|cols| (rows, cols))) {
         let values = Vec::from_iter((0..rows * cols).map(|at| (at % 251) as i32));
         let turned = (0..rows * cols).map(|at| values[at % rows * cols + at / rows]);
@@ -203,6 +204,44 @@ fn a_fused_map_has_the_bits_of_its_steps(_: &Context) -> Result<()> {
     Ok(())
 }
 
+fn one_operation_on_broadcast_rows(cx: &Context) -> Result<()> {
+    type Case = (fn(&Tensor, &Tensor) -> Result<Tensor>, fn(f64, f64) -> f64);
+    let cases: [Case; 6] = [
+        (|a, b| a + b, |a, b| a + b),
+        (|a, b| a - b, |a, b| a - b),
+        (|a, b| a * b, |a, b| a * b),
+        (|a, b| a / b, |a, b| a / b),
+        (|a, b| a.minimum(b), |a, b| if b.is_nan() || b < a { b } else { a }),
+        (|a, b| a.maximum(b), |a, b| if b.is_nan() || b > a { b } else { a }),
+    ];
+    for (dtype, cols) in [(DType::F32, 67), (DType::F32, 131), (DType::F32, 601), (DType::F64, 133)]
+    {
+        let shape = [3, 23, cols];
+        // Powers of two, so that every result is exact.
+        let draw = |shape: [usize; 3]| {
+            let powers = Tensor::randint(shape, -1, 7, DType::I32, cx)?;
+            let values = Tensor::map([&powers], |[n]| {
+                ebbtide::Expr::from(1).bitwise_left_shift(n.maximum(0)).cast(dtype)
+            })?;
+            values.masked_fill(powers.lt(0)?, f64::NAN)
+        };
+        let read = |x: &Tensor| x.broadcast_to(shape)?.cast(DType::F64)?.to_vec::<f64>();
+        let x = draw([3, 23, cols + 5])?.narrow(2, 3, cols)?;
+        for other in [shape, [1, 1, cols], [3, 23, 1], [3, 1, 1], [1, 1, 1]] {
+            let other = draw(other)?;
+            for ([a, b], (ours, exact)) in [[&x, &other], [&other, &x]]
+                .into_iter()
+                .flat_map(|pair| cases.map(|case| (pair, case)))
+            {
+                let expected = read(a)?.into_iter().zip(read(b)?).map(|(a, b)| exact(a, b));
+                let same = |(a, b): (f64, f64)| a == b || a.is_nan() && b.is_nan();
+                assert!(read(&ours(a, b)?)?.into_iter().zip(expected).all(same), "{a:?}, {b:?}");
+            }
+        }
+    }
+    Ok(())
+}
+
 /// The map runs inside the sum, and only its output is narrow.
 fn a_sum_of_rounded_products(cx: &Context) -> Result<()> {
     let [a, b] = [(); 2].map(|()| Tensor::randn([20_000], DType::F32, cx).unwrap());
@@ -211,7 +250,7 @@ fn a_sum_of_rounded_products(cx: &Context) -> Result<()> {
 }
 
 fn short_scans_and_sorts(cx: &Context) -> Result<()> {
-    for len in [2, 7, 8, 9, 24, 25, 32, 33, 48, 49] {
+    for len in [2, 7, 8, 9, 24, 25, 32, 33, 48, 49, 64, 65] {
         let whole = Tensor::randint([301, len], -9, 9, DType::I32, cx)?;
         let (values, mut order) = (whole.to_vec::<i32>()?, Vec::new());
         for row in values.chunks(len) {
