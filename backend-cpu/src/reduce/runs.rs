@@ -77,44 +77,50 @@ fn fold_floats<T: Lane>(op: Reduction, from: &[T], [step, len]: [usize; 2], tota
             *total = sign * largest(simd, &from[index * step..][..len], sign, ahead);
         });
     }
-    let squares = op == Reduction::SumSquares;
+    if op == Reduction::SumSquares {
+        return vectorized!(|simd| for (index, total) in totals.iter_mut().enumerate() {
+            [*total] = add_up(simd, [&from[index * step..][..len]], true, ahead);
+        });
+    }
     // A run from each quarter makes four streams. Its sum has the bits that it has alone.
     let gap = if len >= AHEAD / 8 && is_avx2() { totals.len() / 4 } else { 0 };
     let all = &mut *totals;
-    vectorized!(|simd| for index in 0..gap {
-        let run = |part: usize| &from[(part * gap + index) * step..][..len];
-        let runs = [run(0), run(1), run(2), run(3)];
-        let sums = lanes::sums::<_, T, 4>(
-            simd,
-            len,
-            #[inline(always)]
-            |at| {
-                let mut terms = [Vector::splat(simd, T::ZERO); 4];
-                for (term, run) in terms.iter_mut().zip(runs) {
-                    at.prefetch(run, AHEAD / 16);
-                    let x = at.read(run);
-                    *term = if squares { x * x } else { x };
-                }
-                terms
-            },
-        );
-        for (part, sum) in sums.into_iter().enumerate() {
-            all[part * gap + index] = sum;
+    vectorized!(|simd| {
+        let run = |index: usize| &from[index * step..][..len];
+        for index in 0..gap {
+            let runs = [run(index), run(gap + index), run(2 * gap + index), run(3 * gap + index)];
+            for (part, sum) in add_up(simd, runs, false, AHEAD / 16).into_iter().enumerate() {
+                all[part * gap + index] = sum;
+            }
         }
-    });
-    vectorized!(|simd| for (index, total) in totals.iter_mut().enumerate().skip(4 * gap) {
-        let run = &from[index * step..][..len];
-        [*total] = lanes::sums::<_, T, 1>(
-            simd,
-            len,
-            #[inline(always)]
-            |at| {
+        for (index, total) in all.iter_mut().enumerate().skip(4 * gap) {
+            [*total] = add_up(simd, [run(index)], false, ahead);
+        }
+    })
+}
+
+/// The sums of runs of one length, or of their squares.
+#[inline(always)]
+fn add_up<S: Isa, T: Lane, const N: usize>(
+    simd: S,
+    runs: [&[T]; N],
+    squares: bool,
+    ahead: usize,
+) -> [T; N] {
+    lanes::sums::<S, T, N>(
+        simd,
+        runs[0].len(),
+        #[inline(always)]
+        |at| {
+            let mut terms = [Vector::splat(simd, T::ZERO); N];
+            for (term, run) in terms.iter_mut().zip(runs) {
                 at.prefetch(run, ahead);
                 let x = at.read(run);
-                [if squares { x * x } else { x }]
-            },
-        );
-    })
+                *term = if squares { x * x } else { x };
+            }
+            terms
+        },
+    )
 }
 
 /// Of the elements times `sign`, or NaN if there is one.

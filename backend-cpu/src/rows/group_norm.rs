@@ -50,6 +50,7 @@ impl GroupNorm {
         [weights, biases]: [&[T]; 2],
     ) {
         let (first, offset) = (patch.columns.start / self.plane, patch.columns.start % self.plane);
+        let ahead = patch.ahead;
         vectorized!(|simd| for (row, number) in rows.clone().enumerate() {
             let (mut x, mut y) = (patch.row(0, row), y.row(row, patch.len()));
             let (mean, scale) = (splat::<T, _>(simd, means[row]), splat::<T, _>(simd, scales[row]));
@@ -59,15 +60,15 @@ impl GroupNorm {
                 let (own, made);
                 ((own, x), (made, to)) =
                     (x.split_at(len.min(x.len())), to.split_at_mut(len.min(x.len())));
-                let weight = T::Vector::splat(simd, weights[channel]);
+                let weight = scale * T::Vector::splat(simd, weights[channel]);
                 let bias = T::Vector::splat(simd, biases[channel]);
                 each::<_, T>(
                     simd,
                     own.len(),
                     #[inline(always)]
                     |at| {
-                        at.prefetch(own, patch.ahead);
-                        at.write(made, (at.read(own) - mean) * scale * weight + bias);
+                        at.prefetch(own, ahead);
+                        at.write(made, (at.read(own) - mean).mul_add(weight, bias));
                     },
                 );
                 (channel, len) = (channel + 1, self.plane);

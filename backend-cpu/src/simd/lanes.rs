@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::{Isa, VECTOR, Vector, math, prefetch};
+use super::{Isa, LINE, VECTOR, Vector, math, prefetch};
 use crate::number::Real;
 
 /// Vectors that are folded before their result joins the total.
@@ -113,17 +113,28 @@ impl<S: Isa> At<S> {
     /// Starts to load what lies so many elements further on.
     #[inline(always)]
     pub(crate) fn prefetch<T>(self, row: &[T], ahead: usize) {
-        prefetch(row.as_ptr().wrapping_add(self.group[0] + self.offset + ahead));
+        // Within a group, once for each cache line.
+        if (self.offset * size_of::<T>()).is_multiple_of(LINE) {
+            prefetch(row.as_ptr().wrapping_add(self.group[0] + self.offset + ahead));
+        }
     }
 }
 
 /// Visits the vectors of a row of `len` in order.
 #[inline(always)]
 pub(crate) fn each<S: Isa, T: Lane>(simd: S, len: usize, mut visit: impl FnMut(At<S>)) {
-    let mut start = 0;
-    while start + T::Vector::<S>::LANES <= len {
-        visit(At::whole(simd, [start, T::Vector::<S>::LANES], 0));
-        start += T::Vector::<S>::LANES;
+    let (lanes, mut start) = (T::Vector::<S>::LANES, 0);
+    // A cache line at a time.
+    let group = if S::IS_SCALAR { 1 } else { LINE / size_of::<T>() };
+    while start + group <= len {
+        for way in 0..group / lanes {
+            visit(At::whole(simd, [start, group], way * lanes));
+        }
+        start += group;
+    }
+    while group > lanes && start + lanes <= len {
+        visit(At::whole(simd, [start, lanes], 0));
+        start += lanes;
     }
     if start < len {
         visit(At::last(simd, start, len));
