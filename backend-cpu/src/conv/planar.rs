@@ -47,13 +47,14 @@ impl Planar {
         [ROWS * self.sliding.output[1] + VECTOR, self.sliding.input[1]]
     }
 
-    /// Sums [`ROWS`] rows from `row` on, under a window of `K` by `K`.
+    /// Sums [`ROWS`] rows from `row` on, under a window of `K` by `K`. Meanwhile it asks for a later
+    /// band of the source, and for one of the result at `target`.
     #[inline(always)]
     fn sum<S: Isa, const K: usize>(
         &self,
         simd: S,
         [plane, weights, zeros]: [&[f32]; 3],
-        row: usize,
+        (row, mut target): (usize, *const f32),
         sums: &mut [f32],
     ) {
         let Sliding { input: [height, width], output: [_, cols], padding, .. } = self.sliding;
@@ -72,7 +73,8 @@ impl Planar {
         // The last vector overlaps its neighbour rather than being short.
         for col in (0..cols.div_ceil(lanes)).map(|index| (index * lanes).min(cols - lanes)) {
             prefetch_bytes(next, ROWS * lanes * size_of::<f32>());
-            next = next.wrapping_add(ROWS * lanes);
+            prefetch_bytes(target, ROWS * lanes * size_of::<f32>());
+            (next, target) = (next.wrapping_add(ROWS * lanes), target.wrapping_add(ROWS * lanes));
             let mut totals = [zero; ROWS];
             for x in 0..K {
                 let mut factors = [zero; K];
@@ -134,10 +136,13 @@ impl Method for Planar {
                     [&source[plane * len..][..len], &weights[channel * taps..][..taps], zeros];
                 // The last band starts early enough to be whole, and keeps only its own rows.
                 let (first, to) = (row.min(rows - ROWS), &mut *sums);
+                let own =
+                    output.sink.elements::<f32>().address(planes.at(image, channel, [row, 0]), 0);
+                let place = (first, own.cast_const().wrapping_add(2 * ROWS * cols));
                 vectorized!(|simd| match self.sliding.size[0] {
-                    3 => self.sum::<_, 3>(simd, factors, first, to),
-                    5 => self.sum::<_, 5>(simd, factors, first, to),
-                    _ => self.sum::<_, 7>(simd, factors, first, to),
+                    3 => self.sum::<_, 3>(simd, factors, place, to),
+                    5 => self.sum::<_, 5>(simd, factors, place, to),
+                    _ => self.sum::<_, 7>(simd, factors, place, to),
                 });
                 let (values, shape) = (&sums[(row - first) * cols..], [ROWS - (row - first), cols]);
                 let own = Sums { values, strides: [0, cols], shape };

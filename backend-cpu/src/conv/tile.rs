@@ -11,12 +11,15 @@ use crate::strided::span;
 
 /// The most rows in a tile of the full width.
 pub(super) const ROWS: usize = 6;
-/// Those in a tile of three vectors where four would fit, which has as many sums.
-const TALL: usize = 8;
 
 /// The most vectors in a row of a tile: as many as leave a few registers for the factors.
 const fn vectors<S: Isa>() -> usize {
     if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// The most rows in a tile of three vectors, which has as many sums as one of the full width.
+const fn rows_of_three<S: Isa>() -> usize {
+    ROWS * vectors::<S>() / 3
 }
 
 /// Terms between two steps of what is loaded ahead.
@@ -32,16 +35,14 @@ pub(super) type Term = [usize; 2];
 pub(super) struct Terms<'a> {
     list: &'a [Term],
     furthest: Term,
-    /// The distance between their rows, if that is constant and they follow one another on the left.
-    stride: Option<usize>,
+    /// Whether they follow one another on the left.
+    in_order: bool,
 }
 
 impl<'a> Terms<'a> {
     pub(super) fn new(list: &'a [Term]) -> Self {
         let furthest = list.iter().fold([0; 2], |[a, b], term| [term[0].max(a), term[1].max(b)]);
-        let stride = list.get(1).map_or(0, |second| second[1].wrapping_sub(list[0][1]));
-        let follows = |[a, b]: &[Term; 2]| *b == [a[0] + 1, a[1].wrapping_add(stride)];
-        Self { list, furthest, stride: list.array_windows().all(follows).then_some(stride) }
+        Self { list, furthest, in_order: list.array_windows().all(|[a, b]| b[0] == a[0] + 1) }
     }
 }
 
@@ -71,8 +72,8 @@ pub(super) fn steps<T: Real>([count, rows, cols]: [usize; 3], terms: usize) -> u
 fn grid<S: Isa, T: Real>(_: S, [rows, cols]: [usize; 2]) -> [usize; 2] {
     let across = cols.div_ceil(T::Vector::<S>::LANES);
     let wide = [rows.div_ceil(ROWS), across.div_ceil(vectors::<S>())];
-    let tall = [rows.div_ceil(TALL), across.div_ceil(3)];
-    if vectors::<S>() == 4 && tall[0] * tall[1] <= wide[0] * wide[1] { tall } else { wide }
+    let three = [rows.div_ceil(rows_of_three::<S>()), across.div_ceil(3)];
+    if three[0] * three[1] <= wide[0] * wide[1] { three } else { wide }
 }
 
 impl Products<'_, f32> {
@@ -147,9 +148,7 @@ impl<T: Real> Products<'_, T> {
                             4 if const { vectors::<S>() == 4 } => {
                                 tile.run::<S, 4>(how, height, upcoming)
                             }
-                            3 if const { vectors::<S>() == 4 } => {
-                                tile.run::<S, 3>(how, height, upcoming)
-                            }
+                            3 => tile.run::<S, 3>(how, height, upcoming),
                             2 => tile.run::<S, 2>(how, height, upcoming),
                             _ => tile.run::<S, 1>(how, height, upcoming),
                         }
@@ -187,11 +186,10 @@ impl<T: Real> Tile<'_, T> {
                 2 => self.sum::<S, 2, N>(how, upcoming),
                 3 => self.sum::<S, 3, N>(how, upcoming),
                 4 => self.sum::<S, 4, N>(how, upcoming),
+                _ if const { N > vectors::<S>() } => unreachable!("the grid has no such tile"),
                 5 => self.sum::<S, 5, N>(how, upcoming),
                 7 if const { N < 4 && vectors::<S>() == 4 } => self.sum::<S, 7, N>(how, upcoming),
-                8 if const { N < 4 && vectors::<S>() == 4 } => {
-                    self.sum::<S, TALL, N>(how, upcoming)
-                }
+                8 if const { N < 4 && vectors::<S>() == 4 } => self.sum::<S, 8, N>(how, upcoming),
                 _ => self.sum::<S, ROWS, N>(how, upcoming),
             }
         }
@@ -237,14 +235,11 @@ impl<T: Real> Tile<'_, T> {
                     upcoming.step();
                 }
                 // With only twelve sums, the table takes much of a core that has a second thread.
-                if const { vectors::<S>() == 2 && M > 3 && N == 2 }
-                    && let Some(stride) = self.terms.stride
-                {
-                    let (mut left, mut right) = (terms[0][0], self.right.add(terms[0][1]));
-                    while terms.split_off(..4).is_some() {
-                        for term in 0..4 {
-                            add_term!(left + term, right);
-                            right = right.wrapping_add(stride);
+                if const { vectors::<S>() == 2 && M * N >= 8 } && self.terms.in_order {
+                    let mut left = terms[0][0];
+                    while let Some(four) = terms.split_off(..4) {
+                        for (term, &[_, right]) in four.iter().enumerate() {
+                            add_term!(left + term, self.right.add(right));
                         }
                         left = opaque(left + 4);
                     }

@@ -245,13 +245,13 @@ impl<W: Word> Tiles<'_, W> {
                 }
                 let words = left.min(PACE);
                 macro_rules! add_word {
-                    ($at:expr, $b:expr) => {
+                    ($at:expr) => {
                         let mut right = [zero; N];
                         for (j, right) in right.iter_mut().enumerate() {
-                            *right = Vector::load(simd, $b.add(j * lanes).cast::<W::Sum>());
+                            *right = Vector::load(simd, b.add(j * lanes).cast::<W::Sum>());
                             // The widest tile takes its panel from L2 faster than the processor foresees.
                             if N == 4 {
-                                prefetch($b.wrapping_add(j * lanes + 8 * WIDEST));
+                                prefetch(b.wrapping_add(j * lanes + 8 * WIDEST));
                             }
                         }
                         for i in 0..M {
@@ -260,6 +260,7 @@ impl<W: Word> Tiles<'_, W> {
                                 sums[i][j] = step(Vector::splat(simd, word), right[j], sums[i][j]);
                             }
                         }
+                        b = b.wrapping_add(b_stride);
                     };
                 }
                 let mut single = words;
@@ -267,19 +268,17 @@ impl<W: Word> Tiles<'_, W> {
                 if const { vectors::<S>() == 2 && M == ROWS && N == 2 } && along == 1 {
                     while single >= 4 {
                         for word in 0..4 {
-                            add_word!(at + word, b);
-                            b = b.wrapping_add(b_stride);
+                            add_word!(at + word);
                         }
                         (at, single) = (opaque(at + 4), single - 4);
                     }
                 }
                 for _ in 0..single {
-                    add_word!(at, b);
+                    add_word!(at);
                     at = at.wrapping_add(along);
                     if const { vectors::<S>() == 2 } {
                         at = opaque(at);
                     }
-                    b = b.wrapping_add(b_stride);
                 }
                 left -= words;
             }
