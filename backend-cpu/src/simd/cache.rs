@@ -96,8 +96,9 @@ impl Upcoming {
 pub(crate) fn is_past_caches(bytes: usize) -> bool {
     // A virtual machine reports all of a cache that it shares with others, so believe only so much.
     const LIMITS: [usize; 2] = [2 << 20, 32 << 20];
-    static HALF: LazyLock<Option<usize>> = LazyLock::new(|| Some(largest_cache()? / 2));
-    bytes >= LIMITS[0] && HALF.is_some_and(|half| bytes >= half.min(LIMITS[1]))
+    // With an input of its size that is three quarters, and a cache loses lines before it is full.
+    static SHARE: LazyLock<Option<usize>> = LazyLock::new(|| Some(largest_cache()? / 8 * 3));
+    bytes >= LIMITS[0] && SHARE.is_some_and(|share| bytes >= share.min(LIMITS[1]))
 }
 
 /// In bytes, on a processor whose caches [`stream`] can pass.
