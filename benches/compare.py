@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import gguf_rows
@@ -20,6 +21,7 @@ import report
 import runners
 from results import (
     DROPOUT_TOLERANCE,
+    PATIENCE,
     PYTORCH_MODES,
     TARGETS,
     TITLES,
@@ -28,7 +30,7 @@ from results import (
     Row,
     Timing,
 )
-from runners import BENCHES, Ebbtide, Failure, Worker, positive
+from runners import BENCHES, Ebbtide, Failure, TooSlow, Worker, positive
 
 RUST_PEERS = ["candle", "burn"]
 
@@ -53,7 +55,7 @@ class Contest:
         self.rows = [self.row]
         self.trains = "_train" in self.name
         if self.trains:
-            self.rows.append(Row(facts, Timing(), self.row.peers, self.row.faults, deferred=True))
+            self.rows.append(replace(self.row, ours=Timing(), deferred=True))
         self.timings: dict[Worker, Timing] = {}
         # What each worker said of its first run.
         self.firsts: dict[Worker, dict[str, float]] = {}
@@ -93,8 +95,15 @@ class Contest:
         self.row.peers.pop(library, None)
 
     def load(self, worker: Worker, path: Path) -> None:
+        # Compiling takes minutes anyway, and its products are those of the eager mode.
+        compiles = worker.peer == "compile"
+        if worker.peer in self.row.stopped or compiles and "pytorch" in self.row.stopped:
+            return
+        patience = PATIENCE if self.ebbtide.device == "cpu" and not compiles else None
         try:
-            first = worker.ask("load", self.name, str(path))
+            first = worker.ask("load", self.name, str(path), patience=patience)
+        except TooSlow:
+            return self.row.stopped.add(worker.peer)
         except Failure as failure:
             return self.fault(worker.peer, "failed", str(failure))
         if first is not None:

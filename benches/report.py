@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from results import FURTHER, PYTORCH_MODES, TARGETS, TITLES, Results, Row, Timing
+from results import FURTHER, PATIENCE, PYTORCH_MODES, TARGETS, TITLES, Results, Row, Timing
 from runners import SIMULATED
 
 START, END = "<!-- benches/compare.py writes from here -->", "<!-- to here -->"
@@ -56,7 +56,7 @@ def table_row(results: Results, row: Row) -> str:
     def cell(library: str) -> str:
         timing = timings.get(library, Timing())
         if not timing.rounds:
-            return row.faults.get(library, "")
+            return "stopped" if library in row.stopped else row.faults.get(library, "")
         text = f"**{number(timing.ms)}**" if timing.ms == best else number(timing.ms)
         spread = f" ±{timing.spread:.0%}" if len(timing.rounds) > 1 else ""
         return text + spread + ("†" if timing.allocator == "keep" else "")
@@ -92,6 +92,13 @@ def summary(results: Results) -> str:
         mean_sentence("single kernels", single),
         mean_sentence(f"further rows ({names})", [ratio for _, ratio in further]),
         f"A peer is faster on {', '.join(lost)}." if lost else "",
+        *(
+            f"{TITLES[peer]} was stopped on {row.label}: its first runs had not ended after "
+            f"{PATIENCE} s."
+            for row in results.rows
+            for peer in sorted(row.stopped)
+            if not row.deferred
+        ),
     ]
     return textwrap.fill(" ".join(filter(None, sentences)), 100)
 

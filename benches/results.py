@@ -33,6 +33,9 @@ TOLERANCES = {"f64": 1e-10, "f32": 1e-4, "tf32": 1e-2, "bf16": 3e-2}
 # The same between two losses for which each library drew its own dropout.
 DROPOUT_TOLERANCE = 3e-2
 
+# The seconds in which a peer on the CPU must load a workload, which takes one run or two.
+PATIENCE = 120
+
 # The speed to reach on an H100, as a multiple of eager PyTorch's.
 TARGETS = {
     "attention_bf16": 0.8,
@@ -73,6 +76,8 @@ class Row:
     faults: dict[str, str] = field(default_factory=dict)
     # Whether each of ebbtide's runs is one deferred step.
     deferred: bool = False
+    # Peers that had not loaded it within PATIENCE.
+    stopped: set[str] = field(default_factory=set)
 
     @property
     def label(self) -> str:

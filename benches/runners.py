@@ -8,6 +8,8 @@ import platform
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,10 @@ FEATURES = {"avx2": "AVX2", "avx512f": "AVX-512", "avx512_bf16": "BF16", "amx_bf
 
 class Failure(Exception):
     """A process failed, and has said why on stderr."""
+
+
+class TooSlow(Failure):
+    """A process was stopped for taking too long."""
 
 
 def positive(text: str) -> int:
@@ -112,7 +118,8 @@ class Worker:
         self.settings = ALLOCATORS[allocator] | (BOUND if bound else {})
         self.process: subprocess.Popen[str] | None = None
 
-    def ask(self, *request: Any) -> Any:
+    def ask(self, *request: Any, patience: float | None = None) -> Any:
+        """The answer, unless it takes more seconds than `patience`."""
         if self.process is None:
             settings = os.environ | self.settings
             if SIMULATED:
@@ -124,7 +131,17 @@ class Worker:
             )
         assert self.process.stdin and self.process.stdout
         print(json.dumps(request), file=self.process.stdin, flush=True)
-        answer = self.process.stdout.readline()
+        start = time.monotonic()
+        watchdog = threading.Timer(patience or 0, self.process.kill)
+        try:
+            if patience:
+                watchdog.start()
+            answer = self.process.stdout.readline()
+        finally:
+            watchdog.cancel()
+        if patience and time.monotonic() - start >= patience:
+            self.close()
+            raise TooSlow(f"{self.peer} took over {patience:g} s")
         if not answer:
             self.close()
             raise Failure(f"{self.peer} stopped at the request {json.dumps(request)}")
