@@ -10,6 +10,7 @@ use ebbtide_core::device::Operand;
 use ebbtide_core::internal::{Named, Role};
 
 use crate::gemm::{Left, Right, Submatrix, WIDEST, multiply};
+use crate::number::Real;
 use crate::operands::Operands;
 use crate::simd::{math, vectorized};
 use crate::strided::copy;
@@ -197,7 +198,7 @@ fn activate(gates: &mut [f32]) {
         for part in [first, output] {
             each! { k < part.len(); part = 1.0 / (math::exp(math::One(simd, -part[k])).1 + 1.0); }
         }
-        each! { k < candidate.len(); candidate = math::tanh(math::One(simd, candidate[k])).1; }
+        each! { k < candidate.len(); candidate = Real::tanh(candidate[k], simd); }
     })
 }
 
@@ -211,7 +212,7 @@ fn advance(gates: &[f32], hidden: &mut [f32], cell: &mut [f32]) {
         each! {
             k < n;
             cell = forget[k] * cell[k] + input[k] * candidate[k];
-            hidden = output[k] * math::tanh(math::One(simd, cell[k])).1;
+            hidden = output[k] * Real::tanh(cell[k], simd);
         }
     })
 }
@@ -230,7 +231,7 @@ fn retreat(record: &[f32], hidden: &mut [f32], cell: &mut [f32], sums: &mut [f32
         each! {
             k < n;
             // For now it holds the tanh of the cell state.
-            doutput = math::tanh(math::One(simd, forget[k] * before[k] + input[k] * candidate[k])).1;
+            doutput = Real::tanh(forget[k] * before[k] + input[k] * candidate[k], simd);
             cell = cell[k] + hidden[k] * output[k] * (1.0 - doutput[k] * doutput[k]);
             doutput = hidden[k] * doutput[k] * output[k] * (1.0 - output[k]);
             dinput = cell[k] * candidate[k] * input[k] * (1.0 - input[k]);

@@ -55,7 +55,7 @@ pub(crate) fn current(pool: &Pool) -> Option<Arc<Deferral>> {
 
 #[inline]
 pub(crate) fn is_open(pool: &Pool) -> bool {
-    call::with(|call| call.surroundings.borrow().deferral.is_some()) && current(pool).is_some()
+    find(pool, |_| ()).is_some()
 }
 
 /// Runs `work` eagerly, also inside a deferred step: for state that must outlive a step that fails.

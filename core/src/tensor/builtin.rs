@@ -2,8 +2,10 @@
 //! thread keeps the kernels of a few recent calls, and those of their gradients.
 
 use std::cell::RefCell;
+use std::hash::BuildHasher;
 use std::rc::Rc;
 
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use super::ValueRef;
@@ -29,10 +31,7 @@ impl Call {
     #[inline]
     fn slot(&self) -> usize {
         let [a, b, c] = self.words;
-        // One multiplication, since every operation waits for it.
-        let mixed =
-            self.function as u64 ^ self.kinds << 32 ^ a ^ b.rotate_left(21) ^ c.rotate_left(42);
-        (mixed.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - SLOTS.ilog2())) as usize
+        FxBuildHasher.hash_one((self.function, self.kinds, a, b, c)) as usize % SLOTS
     }
 
     /// A word at a time: a vector's load would wait for the stores that have just made one of them.

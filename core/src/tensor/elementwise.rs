@@ -146,7 +146,8 @@ pub(super) fn run_one(
         return allocate_and_fill(compiled, (inputs, shape), cx);
     }
     cx.check_dtype(dtype)?;
-    if compiled.is_demanding {
+    // `arrange` checks them for the others.
+    if is_one_run && compiled.is_demanding {
         check_nodes(compiled, len, cx)?;
     }
     let mut result =
