@@ -41,7 +41,7 @@ impl Layout {
     }
 
     /// Gives a point the axes of [`contiguous`](Self::contiguous).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_contiguous(&mut self, shape: &[usize]) {
         self.rank = shape.len();
         let mut stride = 1;

@@ -158,10 +158,10 @@ impl State {
         // A vacant record has no place, slot or claim. Field by field, it is not built aside and copied.
         let record = &mut self.records[id];
         (record.size, record.dtype) = (size, dtype);
-        match (&mut record.shape[..], shape) {
-            ([own], &[len]) => *own = len,
-            ([own_rows, own_cols], &[rows, cols]) => (*own_rows, *own_cols) = (rows, cols),
-            _ => record.shape = SmallVec::from_slice(shape),
+        // It tends to be the last block's, and a comparison of slices would be a call.
+        let own = &record.shape[..];
+        if own.len() != shape.len() || own.iter().zip(shape).any(|(own, len)| own != len) {
+            record.shape = SmallVec::from_slice(shape);
         }
         (record.contents, record.history) = (Contents::Promised, History::new(self.clock));
         (record.serial, record.site, record.scope) = (self.serials, CallSite::current(), scope);

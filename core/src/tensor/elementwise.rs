@@ -150,9 +150,8 @@ pub(super) fn run_one(
     if is_one_run && compiled.is_demanding {
         check_nodes(compiled, len, cx)?;
     }
-    let mut result =
-        Tensor::row_major_in(Storage::holding(|| cx.pool().empty_block(), dtype), shape);
-    let mut operands = List::new();
+    let new = || Tensor::row_major_in(Storage::holding(|| cx.pool().empty_block(), dtype), shape);
+    let (mut operands, mut result) = (List::new(), None);
     let operands = match is_one_run {
         true => operands.fill(inputs.len() + 1, |at| match inputs.get(at) {
             Some(input) => as_run(input, len),
@@ -160,27 +159,22 @@ pub(super) fn run_one(
         }),
         false => arrange(
             compiled,
-            select(compiled, inputs, &[&result], &mut List::new()),
+            select(compiled, inputs, &[result.insert(new())], &mut List::new()),
             cx,
             &mut operands,
         )?,
     };
-    let (kernel, operands) =
-        (&compiled.kernel, operands[..=inputs.len()].split_at(inputs.len()).into());
+    let (kernel, operands) = (&compiled.kernel, operands.split_at(inputs.len()).into());
     let mut planning = Planning::new(kernel, operands);
-    let (scratch, kept) = (launch::scratch_for(cx, &planning)?, &*planning.kept.get_mut());
+    let (scratch, kept) = (launch::scratch_for(cx, &planning)?, planning.kept.get_mut().as_ref());
+    let mut result = result.unwrap_or_else(new);
     cx.pool().run_into(
         (inputs.len(), |at| inputs[at].block()),
         (result.block_mut(), shape, dtype),
         scratch.unwrap_or(0),
         #[inline(always)]
-        |spans| {
-            cx.pool().device().launch(Launch::with_new_outputs(
-                kernel,
-                operands,
-                spans,
-                kept.as_ref(),
-            )?)
+        move |spans| {
+            cx.pool().device().launch(Launch::with_new_outputs(kernel, operands, spans, kept)?)
         },
     )?;
     Ok(result)

@@ -49,38 +49,26 @@ impl Function {
     /// As [`apply`](Self::apply), for a function with one result.
     #[inline(always)]
     pub fn result(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        // Compiled for the usual number, the loops over the operands unroll.
+        // Compiled for the usual operands, the loops over them unroll. With nothing to do afterwards, the
+        // tensor is built where it is returned.
         match *inputs {
-            [a, b] => self.result_of(&[a, b]),
+            [a, b] if !a.is_traced() && !b.is_traced() && are_alike(&[a, b]) => {
+                run_one(&self.compiled, (&[a, b], a.shape()), (a.context(), true))
+            }
             _ => self.result_of_any(inputs),
         }
     }
 
     #[inline(never)]
     fn result_of_any(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        self.result_of(inputs)
-    }
-
-    #[inline(always)]
-    fn result_of(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let mut room = Dims::new();
-        let alike = match inputs.first() {
-            Some(first) if is_one_run(inputs, first.shape(), first.context()) => Some(first),
-            _ => None,
-        };
-        let shape = match alike {
-            Some(first) => first.shape(),
-            None => common_shape(inputs, &mut room)?,
-        };
-        let known = (inputs[0].context(), alike.is_some());
-        // Left in its `Result`, the tensor is built where it is returned.
-        let mut outcome = run_one(&self.compiled, (inputs, shape), known);
-        if let Ok(result) = &mut outcome
-            && let Some(recorder) = Recorder::of(inputs)?
-        {
-            self.record(recorder, inputs, std::slice::from_mut(result))?;
+        let (mut room, are_alike) = (Dims::new(), are_alike(inputs));
+        let shape = if are_alike { inputs[0].shape() } else { common_shape(inputs, &mut room)? };
+        let mut result =
+            run_one(&self.compiled, (inputs, shape), (inputs[0].context(), are_alike))?;
+        if let Some(recorder) = Recorder::of(inputs)? {
+            self.record(recorder, inputs, std::slice::from_mut(&mut result))?;
         }
-        outcome
+        Ok(result)
     }
 
     fn derivative(&self, wanted: Wanted) -> Result<Arc<Derivative>> {
@@ -108,6 +96,12 @@ impl Function {
         self.derivative(wanted)?.record(recorder, inputs, results);
         Ok(())
     }
+}
+
+/// Whether they are [one run](is_one_run) of the first one's shape.
+#[inline(always)]
+fn are_alike(inputs: &[&Tensor]) -> bool {
+    inputs.first().is_some_and(|first| is_one_run(inputs, first.shape(), first.context()))
 }
 
 fn needed(recorder: &Recorder, inputs: &[&Tensor]) -> Wanted {
