@@ -35,7 +35,7 @@ impl Pooling {
                     let taps = self.slide(
                         (all, layout),
                         (index, &band),
-                        Combine::ArgMax,
+                        (Combine::ArgMax, &[]),
                         [shifted, results],
                     );
                     winners = Some((taps, layout));

@@ -15,7 +15,7 @@ use combine::{Combine, combine};
 
 use crate::number::{Number, Real, with_real};
 use crate::operands::Operands;
-use crate::simd::{VECTOR, vectorized};
+use crate::simd::{Upcoming, VECTOR, vectorized};
 use crate::sliding::{Band, Bands, Direction, Planes, Shifted, Sliding, Use, memory, whole};
 use crate::work::{Arena, Crew, Needs, Routine, dims, piece};
 
@@ -44,11 +44,16 @@ fn count<T: Real>([down, across]: [Reach; 2]) -> T {
     T::narrow((down[2] * across[2]) as f64)
 }
 
+/// The [`count`] of the windows in these rows, given that of each column, if all have the same.
+fn common_count<T: Real>(rows: &[Reach], counts: &[f64]) -> Option<T> {
+    (rows.iter().all(|row| row[2] == rows[0][2]) && counts.iter().all(|&all| all == counts[0]))
+        .then(|| T::narrow(rows[0][2] as f64 * counts[0]))
+}
+
 /// Divides each row of some planes by [`count`], given that of each column.
 #[inline(never)]
 fn divide<T: Real>(planes: &mut [T], rows: &[Reach], counts: &[f64]) {
-    if rows.iter().all(|row| row[2] == rows[0][2]) && counts.iter().all(|&all| all == counts[0]) {
-        let count = T::narrow(rows[0][2] as f64 * counts[0]);
+    if let Some(count) = common_count::<T>(rows, counts) {
         return vectorized!(|_| planes.iter_mut().for_each(|y| *y = *y / count));
     }
     vectorized!(|_| for (y, down) in planes.chunks_mut(counts.len()).zip(rows.iter().cycle()) {
@@ -104,24 +109,23 @@ impl Pooling {
         }
     }
 
-    /// The vector path: combines the windows of a band, and meanwhile starts to load the next.
+    /// The vector path: combines the windows of a band, and meanwhile starts to load the next band and
+    /// the memory that is `written` afterwards.
     fn slide<'a, T: Real>(
         &self,
         (all, layout): (&Launched<'_>, &Shifted),
         (index, band): (usize, &Band),
-        how: Combine,
+        (how, written): (Combine<T>, &[T]),
         [copy, results]: [&'a mut [T]; 2],
     ) -> &'a [T] {
         let (x, planes) =
             (whole(all.operands, Role::X), Planes { channels: 1, size: self.sliding.input });
-        layout.load(
-            (x, planes),
-            (band, 0..1),
-            if how == Combine::Sum { T::ZERO } else { T::LOWEST },
-            copy,
-        );
+        layout.load((x, planes), (band, 0..1), how.neutral(), copy);
         let next = self.bands.get((index + 1) % self.bands.count());
-        let upcoming = planes.upcoming(memory(x), &layout.reads(&next), 0..1);
+        let upcoming = [
+            planes.upcoming(memory(x), &layout.reads(&next), 0..1),
+            Upcoming::new(written.as_ptr().cast(), [1, size_of_val(written)], 0),
+        ];
         let len = layout.positions(band).next_multiple_of(VECTOR);
         combine(
             how,
@@ -152,14 +156,19 @@ impl Pooling {
     fn forward<T: Real>(&self, all: &Launched<'_>, index: usize, buffers: &mut [&mut [T]; 4]) {
         let ([shifted, results, large, small], band) = (buffers, self.bands.get(index));
         let (is_max, windows) = (self.kind == PoolKind::Max, band.rows.len() * band.cols.len());
+        let (rows, counts) = (&all.reaches[0][band.rows.clone()], &all.counts[band.cols.clone()]);
         let make = |y: &mut [T]| {
             if let Some(layout) = &self.layout {
-                let how = if is_max { Combine::Max } else { Combine::Sum };
-                layout.unload(
-                    &band,
-                    self.slide((all, layout), (index, &band), how, [shifted, results]),
-                    y,
-                );
+                let how = match is_max {
+                    true => Combine::Max,
+                    false => common_count(rows, counts).map_or(Combine::Sum, Combine::Mean),
+                };
+                let combined =
+                    self.slide((all, layout), (index, &band), (how, y), [shifted, results]);
+                layout.unload(&band, combined, y);
+                if let Combine::Mean(_) = how {
+                    return;
+                }
             } else {
                 let len = self.sliding.input_len();
                 let x = all.operands.input(Role::X).view(
@@ -177,8 +186,7 @@ impl Pooling {
                 }
             }
             if !is_max {
-                let counts = &all.counts[band.cols.clone()];
-                divide(y, &all.reaches[0][band.rows.clone()], counts);
+                divide(y, rows, counts);
             }
         };
         let planes = Planes { channels: 1, size: self.sliding.output };
