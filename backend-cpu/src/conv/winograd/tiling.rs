@@ -8,7 +8,7 @@ use super::transform::{self, Side, Squares, Transform, apply};
 use crate::conv::output::{Output, Sums, is_finite};
 use crate::conv::transpose::{interleave, transpose};
 use crate::operands::Source;
-use crate::simd::{Upcoming, VECTOR, slices, vectorized};
+use crate::simd::{Upcoming, VECTOR, vectorized};
 use crate::sliding::{Band, Bands, Planes, memory, odd};
 use crate::work::pieces;
 
@@ -168,11 +168,12 @@ impl Tiling {
                     sources,
                     (pixels, self.squares(pitch)),
                 );
-                counts &= is_finite(&pixels[..len * VECTOR]);
                 transpose((pixels, VECTOR), (planar, stride), [len, VECTOR]);
+                let sizes = sizes((planar, stride), len, pixels);
+                counts &= is_finite(sizes);
                 // A few channels are too few to tell a pixel's size by, and others have told it.
                 if self.side == Side::Four && some.len() == VECTOR {
-                    counts &= is_even((planar, stride), ([rows.len(), cols.len()], pitch), pixels);
+                    counts &= is_even(sizes, [pitch, cols.len()]);
                 }
                 for row in (0..rows.len()).step_by(at_once) {
                     let (values, shape) = (&planar[row * pitch..], [at_once, cols.len()]);
@@ -195,29 +196,48 @@ impl Tiling {
 /// How many times larger than another a pixel of a large tile may be.
 const SPREAD: f32 = 256.0;
 
-/// Whether the pixels of each large tile are of like size, which is that of their largest channel.
-/// `planar` has a vector of channels `stride` apart, each with rows `pitch` apart.
+/// The magnitude of the largest channel in each of `len` pixels, or NaN if one is. `planar` has a vector of
+/// channels `stride` apart.
 #[inline(never)]
-fn is_even(
+fn sizes<'a>(
     (planar, stride): (&[f32], usize),
-    ([rows, cols], pitch): ([usize; 2], usize),
-    buffer: &mut [f32],
-) -> bool {
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    let sizes = &mut buffer[..stride];
-    sizes.fill(0.0);
-    vectorized!(|_| for channel in planar.chunks(stride).take(VECTOR) {
-        slices::update(sizes, channel, |size, value| larger(size, value.abs()));
-    });
-    pieces(0..rows, Side::Four as usize).all(|rows| {
-        pieces(0..cols, Side::Four as usize).all(|cols| {
-            let (mut least, mut most) = (f32::INFINITY, 0.0);
-            for row in rows.clone() {
-                for &size in &buffer[row * pitch..][cols.clone()] {
-                    (least, most) = (if size < least { size } else { least }, larger(most, size));
-                }
+    len: usize,
+    buffer: &'a mut [f32],
+) -> &'a mut [f32] {
+    let (runs, _) = buffer[..len.next_multiple_of(VECTOR)].as_chunks_mut::<VECTOR>();
+    vectorized!(|_| for (index, run) in runs.iter_mut().enumerate() {
+        // The bits of magnitudes are in their order, with NaN above them all.
+        let mut largest = [0; VECTOR];
+        for channel in 0..VECTOR {
+            let values = &planar[channel * stride + index * VECTOR..][..VECTOR];
+            for (largest, value) in largest.iter_mut().zip(values) {
+                *largest = value.abs().to_bits().max(*largest);
             }
-            most <= SPREAD * least
+        }
+        *run = largest.map(f32::from_bits);
+    });
+    &mut buffer[..len]
+}
+
+/// Whether the pixels of each large tile are of like size. Only `cols` of each row of `pitch` count.
+#[inline(never)]
+fn is_even(sizes: &mut [f32], [pitch, cols]: [usize; 2]) -> bool {
+    const SIDE: usize = Side::Four as usize;
+    let smaller = |a: f32, b: f32| if b < a { b } else { a };
+    let larger = |a: f32, b: f32| if b > a { b } else { a };
+    for row in sizes.chunks_mut(pitch).filter(|_| cols < pitch) {
+        let last = row[cols - 1];
+        row[cols..].fill(last);
+    }
+    let (lines, across) = (sizes.as_chunks::<SIDE>().0, pitch / SIDE);
+    lines.chunks(SIDE * across).all(|rows| {
+        (0..across).all(|tile| {
+            let (mut least, mut most) = (rows[tile], rows[tile]);
+            for line in rows[tile..].iter().step_by(across) {
+                least = std::array::from_fn(|col| smaller(least[col], line[col]));
+                most = std::array::from_fn(|col| larger(most[col], line[col]));
+            }
+            most.into_iter().fold(0.0, larger) <= SPREAD * least.into_iter().fold(least[0], smaller)
         })
     })
 }
@@ -225,4 +245,29 @@ fn is_even(
 /// The tiles in a band.
 pub(super) fn count(band: &Band) -> usize {
     band.images.len() * band.rows.len() * band.cols.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outlier_counts_in_any_pixel_of_the_plane_and_nowhere_else() {
+        // Two tiles down and three across, of which the last ones are partial.
+        let ([rows, cols], pitch) = ([6, 9], 12);
+        let (len, stride) = (rows * pitch, odd(rows * pitch));
+        for (value, pixel) in
+            [-300.0, f32::NAN].into_iter().flat_map(|x| (0..stride).map(move |at| (x, at)))
+        {
+            let (mut planar, mut buffer) = (vec![1.0; VECTOR * stride], vec![0.0; stride]);
+            planar[pixel % VECTOR * stride + pixel] = value;
+            let sizes = sizes((&planar, stride), len, &mut buffer);
+            if value.is_nan() {
+                assert_eq!(is_finite(sizes), pixel >= len, "pixel {pixel}");
+            } else {
+                let is_outside = pixel >= len || pixel % pitch >= cols;
+                assert_eq!(is_even(sizes, [pitch, cols]), is_outside, "pixel {pixel}");
+            }
+        }
+    }
 }
