@@ -57,6 +57,23 @@ impl<'a> Output<'a> {
         )
     }
 
+    fn activates_apart(&self) -> bool {
+        !matches!(self.activation, Activation::Identity | Activation::Relu)
+    }
+
+    /// The bias of a channel, and the least result. The usual activation so rides along with the bias.
+    #[inline(always)]
+    fn bias_and_floor<T: Real>(&self, channel: usize) -> [T; 2] {
+        let bias = self.bias.map_or(T::ZERO, |all| all.view(channel, 1, &mut [T::ZERO])[0]);
+        [bias, if self.activation == Activation::Relu { T::ZERO } else { T::LOWEST }]
+    }
+
+    /// Those two, if they are all of the epilogue. A method can then store its own sums.
+    #[inline]
+    pub(super) fn simple<T: Real>(&self, channel: usize) -> Option<[T; 2]> {
+        (self.residual.is_none() && !self.activates_apart()).then(|| self.bias_and_floor(channel))
+    }
+
     /// Finishes the sums and stores them from a pixel on. They are one row, or whole rows. A half
     /// dtype needs a `buffer` of twice a channel's sums.
     ///
@@ -72,13 +89,10 @@ impl<'a> Output<'a> {
         let ([rows, cols], pitch) = (sums.shape, sums.strides[1]);
         let (len, shape) = (rows * cols, if pitch == cols { [1, rows * cols] } else { sums.shape });
         let (staged, terms) = buffer.split_at_mut(buffer.len() / 2);
-        // The usual activation rides along with the bias.
-        let is_relu = self.activation == Activation::Relu;
-        let floor = if is_relu { T::ZERO } else { T::LOWEST };
         let native = self.sink.native::<T>();
         vectorized!(|simd| for (index, channel) in channels.enumerate() {
-            let (start, mut bias) = (self.planes.at(image, channel, pixel), [T::ZERO]);
-            let bias = self.bias.map_or(T::ZERO, |all| all.view(channel, 1, &mut bias)[0]);
+            let (start, [bias, floor]) =
+                (self.planes.at(image, channel, pixel), self.bias_and_floor(channel));
             let residual = self.residual.map(|all| all.view(start, len, terms));
             let to = match native {
                 // SAFETY: the caller's promise.
@@ -90,7 +104,7 @@ impl<'a> Output<'a> {
                 Some(_) => finish(simd, from, shape, ([bias, floor], residual), to),
                 None => finish(simd, from, shape, ([bias, floor], None), to),
             }
-            if !is_relu && self.activation != Activation::Identity {
+            if self.activates_apart() {
                 apply_in_place(self.activation.map(T::DTYPE), to);
             }
             if native.is_none() {

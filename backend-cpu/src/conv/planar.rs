@@ -47,15 +47,15 @@ impl Planar {
         [ROWS * self.sliding.output[1] + VECTOR, self.sliding.input[1]]
     }
 
-    /// Sums [`ROWS`] rows from `row` on, under a window of `K` by `K`. Meanwhile it asks for a later
-    /// band of the source, and for one of the result at `target`.
+    /// Sums [`ROWS`] rows from `row` on, under a window of `K` by `K`, adds `bias` and raises them to
+    /// `floor`. Meanwhile it asks for a later band of the source, and for one of the result at `target`.
     #[inline(always)]
     fn sum<S: Isa, const K: usize>(
         &self,
         simd: S,
         [plane, weights, zeros]: [&[f32]; 3],
         (row, mut target): (usize, *const f32),
-        sums: &mut [f32],
+        (sums, [bias, floor]): (&mut [f32], [f32; 2]),
     ) {
         let Sliding { input: [height, width], output: [_, cols], padding, .. } = self.sliding;
         let (lanes, zero) = (S::F32_LANES, F32s::splat(simd, 0.0));
@@ -103,7 +103,9 @@ impl Planar {
                 rows!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
             }
             let to = &mut sums[col..][..(ROWS - 1) * cols + lanes];
-            for (index, total) in totals.iter().enumerate() {
+            let (bias, floor) = (F32s::splat(simd, bias), F32s::splat(simd, floor));
+            for (index, &total) in totals.iter().enumerate() {
+                let total = (total + bias).if_less(floor, floor, total + bias);
                 // SAFETY: the slice ends with the last row's vector.
                 unsafe { total.store(to.as_mut_ptr().add(index * cols)) };
             }
@@ -135,18 +137,29 @@ impl Method for Planar {
                 let factors =
                     [&source[plane * len..][..len], &weights[channel * taps..][..taps], zeros];
                 // The last band starts early enough to be whole, and keeps only its own rows.
-                let (first, to) = (row.min(rows - ROWS), &mut *sums);
-                let own =
-                    output.sink.elements::<f32>().address(planes.at(image, channel, [row, 0]), 0);
-                let place = (first, own.cast_const().wrapping_add(2 * ROWS * cols));
+                let (first, start) = (row.min(rows - ROWS), planes.at(image, channel, [row, 0]));
+                let (all, simple) = (
+                    output.sink.elements::<f32>(),
+                    output.simple(channel).filter(|_| first == row),
+                );
+                let to = match simple {
+                    // SAFETY: each task has its own rows of its own plane.
+                    Some(simple) => (unsafe { all.part(start, ROWS * cols) }, simple),
+                    None => (&mut *sums, [0.0, f32::NEG_INFINITY]),
+                };
+                let place =
+                    (first, all.address(start, 0).cast_const().wrapping_add(2 * ROWS * cols));
                 vectorized!(|simd| match self.sliding.size[0] {
                     3 => self.sum::<_, 3>(simd, factors, place, to),
                     5 => self.sum::<_, 5>(simd, factors, place, to),
                     _ => self.sum::<_, 7>(simd, factors, place, to),
                 });
+                if simple.is_some() {
+                    continue;
+                }
                 let (values, shape) = (&sums[(row - first) * cols..], [ROWS - (row - first), cols]);
                 let own = Sums { values, strides: [0, cols], shape };
-                // SAFETY: each task has its own rows of its own plane.
+                // SAFETY: as above.
                 unsafe { output.store((image, channel..channel + 1, [row, 0]), own, &mut []) };
             }
         });
