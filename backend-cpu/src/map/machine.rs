@@ -13,7 +13,7 @@ use super::plan::{Action, Plan, Varies};
 use super::tile::Tile;
 use super::tiling::{square, strip, transposed_axis};
 use crate::operands::{Bound, Operands};
-use crate::simd::{Upcoming, fence, is_past_caches, stream_steps};
+use crate::simd::{Upcoming, fence, is_avx2, is_past_caches, stream_steps};
 use crate::strided::coordinates;
 
 /// Bytes of stack that hold a tile's values: enough for the largest program to have short tiles.
@@ -122,7 +122,7 @@ impl<'a> Machine<'a> {
             direct,
             streamed,
             fetched,
-            fetches_in_chain: large && is_one_loop,
+            fetches_in_chain: large && is_one_loop && !are_foreseen(inputs),
             axes,
             tile,
             sides,
@@ -234,6 +234,13 @@ fn pauses(
         }
     });
     each.sum()
+}
+
+/// Whether the processor loads these inputs faster when it is not asked to. That takes two streams, with
+/// little arithmetic for each byte.
+fn are_foreseen(inputs: &[Bound<'_>]) -> bool {
+    let is_stream = |input: &&Bound<'_>| !is_broadcast(input) && input.dtype.size() >= 4;
+    is_avx2() && inputs.iter().filter(is_stream).count() >= 2
 }
 
 fn is_broadcast(input: &Bound<'_>) -> bool {

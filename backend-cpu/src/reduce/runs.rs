@@ -79,22 +79,23 @@ fn fold_floats<T: Lane>(op: Reduction, from: &[T], [step, len]: [usize; 2], tota
     }
     if op == Reduction::SumSquares {
         return vectorized!(|simd| for (index, total) in totals.iter_mut().enumerate() {
-            [*total] = add_up(simd, [&from[index * step..][..len]], true, ahead);
+            [*total] = add_up(simd, [&from[index * step..][..len]], true, Some(ahead));
         });
     }
-    // A run from each quarter makes four streams. Its sum has the bits that it has alone.
+    // A run from each quarter makes four streams, which the processor loads best unasked. Its sum has the
+    // bits that it has alone.
     let gap = if len >= AHEAD / 8 && is_avx2() { totals.len() / 4 } else { 0 };
     let all = &mut *totals;
     vectorized!(|simd| {
         let run = |index: usize| &from[index * step..][..len];
         for index in 0..gap {
             let runs = [run(index), run(gap + index), run(2 * gap + index), run(3 * gap + index)];
-            for (part, sum) in add_up(simd, runs, false, AHEAD / 16).into_iter().enumerate() {
+            for (part, sum) in add_up(simd, runs, false, None).into_iter().enumerate() {
                 all[part * gap + index] = sum;
             }
         }
         for (index, total) in all.iter_mut().enumerate().skip(4 * gap) {
-            [*total] = add_up(simd, [run(index)], false, ahead);
+            [*total] = add_up(simd, [run(index)], false, Some(ahead));
         }
     })
 }
@@ -105,7 +106,7 @@ fn add_up<S: Isa, T: Lane, const N: usize>(
     simd: S,
     runs: [&[T]; N],
     squares: bool,
-    ahead: usize,
+    ahead: Option<usize>,
 ) -> [T; N] {
     lanes::sums::<S, T, N>(
         simd,
@@ -114,7 +115,9 @@ fn add_up<S: Isa, T: Lane, const N: usize>(
         |at| {
             let mut terms = [Vector::splat(simd, T::ZERO); N];
             for (term, run) in terms.iter_mut().zip(runs) {
-                at.prefetch(run, ahead);
+                if let Some(ahead) = ahead {
+                    at.prefetch(run, ahead);
+                }
                 let x = at.read(run);
                 *term = if squares { x * x } else { x };
             }
