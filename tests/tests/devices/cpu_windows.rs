@@ -190,9 +190,15 @@ fn wide_depthwise_planes(_: &Context) -> Result<()> {
     ];
     for (shape @ [_, channels, ..], size, padding) in cases {
         let inputs = rig.draw(&[&shape, &[channels, 1, size, size], &[channels]], DType::F32)?;
-        rig.agree(&format!("{shape:?} under {size}"), &inputs, &|t| {
-            t[0].conv2d(&t[1], Some(&t[2]), ConvOptions::new().padding(padding).groups(channels))
-        })?;
+        let options = ConvOptions::new().padding(padding).groups(channels);
+        // The last of these is not applied in registers, and neither is a residual.
+        for activation in [Activation::Identity, Activation::Relu, Activation::Silu] {
+            rig.agree(&format!("{shape:?} under {size}, {activation:?}"), &inputs, &|t| {
+                let fused = Fused::new().bias(&t[2]).activation(activation);
+                let y = t[0].conv2d_fused(&t[1], options, fused)?;
+                t[0].conv2d_fused(&t[1], options, Fused::new().residual(&y))
+            })?;
+        }
     }
     Ok(())
 }
