@@ -8,7 +8,7 @@ use super::splat;
 use crate::number::with_real;
 use crate::operands::{Operands, Sink};
 use crate::simd::lanes::{Lane, each, exp_sums, fold, sums};
-use crate::simd::{Isa, Vector, prefetch, vectorized};
+use crate::simd::{Isa, VECTOR, Vector, prefetch, vectorized};
 use crate::strided::copy;
 use crate::work::{Arena, Crew, Needs, Routine};
 
@@ -109,19 +109,19 @@ fn exponentiate<T: Lane>(
     })
 }
 
-/// The softmax of short rows, a column at a time.
-fn softmax_across<T: Lane>(patch: &Patch<'_, T>, mut y: Target<'_, T>) {
+/// The softmax of short rows or its log, a column at a time.
+fn softmax_across<T: Lane, const LOG: bool>(patch: &Patch<'_, T>, mut y: Target<'_, T>) {
     let (shape @ [rows, len], mut room) = ([patch.rows, patch.len()], Turned::new());
     let columns = patch.turn(&mut room);
     let (all, next) = (&mut *columns, patch.inputs[0].as_ptr().wrapping_add(patch.ahead));
-    vectorized!(|simd| softmax_of_columns(simd, all, rows, next));
+    vectorized!(|simd| softmax_of_columns::<_, T, LOG>(simd, all, rows, next));
     copy((columns.as_flattened(), [1, ROWS]), (y.values, [len, 1]), shape);
     vectorized!(|simd| y.row(0, rows * len).put_values(simd));
 }
 
-/// Replaces each of so many rows by its softmax, and starts to load as much from `next` on.
+/// Replaces each of so many rows by its softmax or the log of that, and starts to load as much from `next` on.
 #[inline(always)]
-fn softmax_of_columns<S: Isa, T: Lane>(
+fn softmax_of_columns<S: Isa, T: Lane, const LOG: bool>(
     simd: S,
     columns: &mut [[T; ROWS]],
     rows: usize,
@@ -129,10 +129,12 @@ fn softmax_of_columns<S: Isa, T: Lane>(
 ) {
     // Several vectors at once hide each other's latency.
     const WAYS: usize = 4;
-    let lanes = T::Vector::<S>::LANES;
+    let (lanes, zero, one) =
+        (T::Vector::<S>::LANES, splat::<T, S>(simd, 0.0), splat::<T, S>(simd, 1.0));
     for first in (0..rows.min(ROWS).div_ceil(WAYS * lanes)).map(|index| index * WAYS * lanes) {
         let mut peaks = [T::Vector::splat(simd, T::LOWEST); WAYS];
-        let mut totals = [splat::<T, S>(simd, 0.0); WAYS];
+        // For a log the terms of 1 are summed apart, as in `find_excess`.
+        let [mut totals, mut ones] = [[zero; WAYS]; 2];
         for column in &*columns {
             for (way, peak) in peaks.iter_mut().enumerate() {
                 let x = Vector::read(simd, column, first + way * lanes);
@@ -146,20 +148,37 @@ fn softmax_of_columns<S: Isa, T: Lane>(
             }
             for (way, term) in T::exps(simd, terms).into_iter().enumerate() {
                 prefetch(next);
-                term.write(column, first + way * lanes);
-                (totals[way], next) = (totals[way] + term, next.wrapping_add(lanes));
+                next = next.wrapping_add(lanes);
+                if LOG {
+                    totals[way] = totals[way] + term.if_less(one, term, zero);
+                    ones[way] = ones[way] + term.if_less(one, zero, term);
+                } else {
+                    term.write(column, first + way * lanes);
+                    totals[way] = totals[way] + term;
+                }
             }
         }
-        for total in &mut totals {
-            *total = splat::<T, S>(simd, 1.0) / *total;
+        for (total, ones) in totals.iter_mut().zip(ones) {
+            *total = if LOG { log1p::<S, T>(simd, *total + (ones - one)) } else { one / *total };
         }
         for column in &mut *columns {
-            for (way, &scale) in totals.iter().enumerate() {
+            for (way, &total) in totals.iter().enumerate() {
                 let at = first + way * lanes;
-                (T::Vector::read(simd, column, at) * scale).write(column, at);
+                let value = T::Vector::read(simd, column, at);
+                (if LOG { value - peaks[way] - total } else { value * total }).write(column, at);
             }
         }
     }
+}
+
+#[inline(always)]
+fn log1p<S: Isa, T: Lane>(simd: S, values: T::Vector<S>) -> T::Vector<S> {
+    let mut lanes = [T::ZERO; VECTOR];
+    values.write(&mut lanes, 0);
+    for lane in &mut lanes[..T::Vector::<S>::LANES] {
+        *lane = lane.log1p(simd);
+    }
+    Vector::read(simd, &lanes, 0)
 }
 
 pub(crate) struct Softmax {
@@ -174,8 +193,11 @@ impl Softmax {
     }
 
     fn forward<T: Lane>(&self, group: &mut Group<'_, '_, T>, y: Sink<'_>) {
-        if !self.log && self.rows.are_turned() {
-            return group.write(y, &softmax_across);
+        if self.rows.are_turned() {
+            return group.write(
+                y,
+                if self.log { &softmax_across::<T, true> } else { &softmax_across::<T, false> },
+            );
         }
         let mut peaks = [0.0; ROWS];
         find_peaks(group, &mut peaks);

@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         attention => Cpu,
         attention_in_bf16 => Cpu,
         rows_and_channels => Cpu,
+        log_softmax_of_short_rows => Cpu,
         reductions => Cpu,
         short_rows => Cpu,
         an_output_larger_than_the_caches => Cpu,
@@ -182,6 +183,31 @@ fn rows_and_channels(_: &Context) -> Result<()> {
         agree_with_lowered([&shape, &[30], &[30]], &|[x, weight, bias]| {
             Ok(x.batch_norm_train(Some(weight), Some(bias), 1e-5)?.0)
         })?;
+    }
+    Ok(())
+}
+
+/// Many such rows are turned into columns.
+fn log_softmax_of_short_rows(cx: &Context) -> Result<()> {
+    for shape in [[17, 2], [2100, 14], [333, 40]] {
+        agree_with_lowered([&shape], &|[x]| x.log_softmax(-1))?;
+    }
+    let (low, half) = (f32::NEG_INFINITY, 0.5f32.ln());
+    let rows = [
+        ([1030.0, 1000.0, low], [-(-30f32).exp(), -30.0, low]),
+        ([7.0, low, 7.0], [half, low, half]),
+        ([1.0, f32::NAN, 2.0], [f32::NAN; 3]),
+        ([1.0, f32::INFINITY, 2.0], [f32::NAN; 3]),
+        ([low; 3], [f32::NAN; 3]),
+    ];
+    let x = Tensor::from_slice(&rows.map(|row| row.0).as_flattened().repeat(20), [100, 3], cx)?;
+    let expected = rows.iter().flat_map(|row| row.1).cycle();
+    for (actual, expected) in x.log_softmax(-1)?.to_vec::<f32>()?.into_iter().zip(expected) {
+        let agrees = match expected.is_finite() {
+            true => (actual / expected - 1.0).abs() < 1e-6,
+            false => actual == expected || actual.is_nan() && expected.is_nan(),
+        };
+        assert!(agrees, "{actual} is not {expected}");
     }
     Ok(())
 }
