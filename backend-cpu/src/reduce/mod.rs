@@ -16,7 +16,7 @@ use ebbtide_core::internal::Role;
 use ebbtide_core::kernel::{Map, MapReduce, Reduction};
 
 use self::order::Order;
-use self::runs::{Totals, beats, find, fold_runs, identity, merge_run, merge_runs};
+use self::runs::{Runs, Totals, beats, find, fold_runs, identity, merge_run, merge_runs};
 use self::terms::Terms;
 use crate::map::Inlined;
 use crate::number::{Number, with_number};
@@ -134,7 +134,7 @@ impl Reduce {
             let count = (totals.values.len() - done).min(columns - (first + done) % columns);
             let (rows, [distance, count]) = x.view_rows(place, [count, len], &mut *buffer);
             let values = &mut totals.values[done..done + count];
-            fold_runs(self.op, rows, [distance, len], values);
+            fold_runs(self.op, x.runs(rows), [distance, len], values);
             if self.is_arg() {
                 find(rows, [distance, len], values, &mut totals.positions[done..]);
             }
@@ -161,13 +161,13 @@ impl Reduce {
                 let (place, shape) = ((start, [row_step, step]), [count.min(ROWS), row_len]);
                 let (rows, [distance, count]) = x.view_rows(place, shape, &mut *buffer);
                 let totals = &mut [T::ZERO; ROWS][..count];
-                fold_runs(self.op, rows, [distance, row_len], totals);
-                fold_runs(self.combining(), totals, [0, totals.len()], &mut value);
+                fold_runs(self.op, x.runs(rows), [distance, row_len], totals);
+                fold_runs(self.combining(), Runs::buffered(totals), [0, totals.len()], &mut value);
                 term += totals.len() * row_len;
             } else {
                 let len = (row_len - term % row_len).min(terms.end - term).min(RUN);
                 let run = x.view_every((start, step), len, buffer);
-                fold_runs(self.op, run, [0, len], &mut value);
+                fold_runs(self.op, x.runs(run), [0, len], &mut value);
                 if self.is_arg() && beats(self.op == Reduction::ArgMax, value[0].widen(), total) {
                     let mut found = [0];
                     find(run, [0, len], &value, &mut found);
@@ -218,10 +218,10 @@ impl Reduce {
                 (first..first + len, terms),
                 buffer,
                 &mut |_, runs, spacing, len| {
-                    merge_runs(self.op, &mut block[..len], runs, spacing);
+                    merge_runs(self.op, &mut block[..len], x.runs(runs), spacing);
                 },
             );
-            merge_runs(self.combining(), totals.values, block, [len, self.stack]);
+            merge_runs(self.combining(), totals.values, Runs::buffered(block), [len, self.stack]);
         }
     }
 

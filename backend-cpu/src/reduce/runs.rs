@@ -12,6 +12,21 @@ use crate::work::pieces;
 /// Elements that cover the latency of memory.
 const AHEAD: usize = 2048;
 
+/// What runs are taken from.
+#[derive(Clone, Copy)]
+pub(super) struct Runs<'a, T> {
+    pub(super) values: &'a [T],
+    /// Whether they lie in the operand. What follows a buffer is another thread's, and loading it early
+    /// would take its cache lines away.
+    pub(super) in_place: bool,
+}
+
+impl<'a, T> Runs<'a, T> {
+    pub(super) fn buffered(values: &'a [T]) -> Self {
+        Self { values, in_place: false }
+    }
+}
+
 /// Evaluates `body` with the reduction's `term` of one element and the function that combines two.
 macro_rules! with_functions {
     ($op:expr, |$term:ident, $combine:ident| $body:expr) => {
@@ -48,15 +63,18 @@ pub(super) fn identity<T: Number>(op: Reduction) -> T {
 /// Folds a run of `len` elements for each of `totals`. The runs start `step` apart.
 pub(super) fn fold_runs<T: Number>(
     op: Reduction,
-    from: &[T],
+    Runs { values: from, in_place }: Runs<'_, T>,
     [step, len]: [usize; 2],
     totals: &mut [T],
 ) {
     use bytemuck::{cast_slice, cast_slice_mut};
+    // Where there are gaps, what comes next is in a later run.
+    let ahead = if step > len { step * AHEAD.div_ceil(len) } else { 2 * AHEAD };
+    let spacing = [step, len, if in_place { ahead } else { 0 }];
     if op != Reduction::Prod && T::DTYPE == DType::F32 {
-        return fold_floats::<f32>(op, cast_slice(from), [step, len], cast_slice_mut(totals));
+        return fold_floats::<f32>(op, cast_slice(from), spacing, cast_slice_mut(totals));
     } else if op != Reduction::Prod && T::DTYPE == DType::F64 {
-        return fold_floats::<f64>(op, cast_slice(from), [step, len], cast_slice_mut(totals));
+        return fold_floats::<f64>(op, cast_slice(from), spacing, cast_slice_mut(totals));
     }
     let start = identity(op);
     with_functions!(op, |term, combine| for (index, total) in totals.iter_mut().enumerate() {
@@ -65,11 +83,14 @@ pub(super) fn fold_runs<T: Number>(
     })
 }
 
-/// [`fold_runs`] of anything but a product, in whole vectors.
+/// [`fold_runs`] of anything but a product, in whole vectors. It loads so many elements `ahead`.
 #[inline(never)]
-fn fold_floats<T: Lane>(op: Reduction, from: &[T], [step, len]: [usize; 2], totals: &mut [T]) {
-    // Where there are gaps, what comes next is in a later run.
-    let ahead = if step > len { step * AHEAD.div_ceil(len) } else { 2 * AHEAD };
+fn fold_floats<T: Lane>(
+    op: Reduction,
+    from: &[T],
+    [step, len, ahead]: [usize; 3],
+    totals: &mut [T],
+) {
     if !matches!(op, Reduction::Sum | Reduction::SumSquares) {
         // The smallest element is the largest of the negated ones.
         let sign = if matches!(op, Reduction::Min | Reduction::ArgMin) { -T::ONE } else { T::ONE };
@@ -151,12 +172,12 @@ fn largest<S: Isa, T: Lane>(simd: S, run: &[T], sign: T, ahead: usize) -> T {
 pub(super) fn merge_runs<T: Number>(
     op: Reduction,
     totals: &mut [T],
-    from: &[T],
+    Runs { values: from, in_place }: Runs<'_, T>,
     [step, count]: [usize; 2],
 ) {
     let (len, all) = (totals.len(), &mut *totals);
     // Long runs with no gap between them wait for memory, which can be fastest in its own order.
-    if len >= AHEAD && step == len && !is_avx2() {
+    if in_place && len >= AHEAD && step == len && !is_avx2() {
         return with_functions!(op, |term, combine| for run in from[..count * len].chunks(len) {
             for (totals, run) in all.chunks_mut(128).zip(run.chunks(128)) {
                 prefetch_bytes(run.as_ptr().wrapping_add(AHEAD), size_of_val(run));
@@ -172,8 +193,10 @@ pub(super) fn merge_runs<T: Number>(
             let near = len.min(AHEAD / 8);
             let ahead =
                 if columns.start + near < len { near } else { (4 * step + near).wrapping_sub(len) };
-            for run in runs {
-                prefetch_bytes(run.as_ptr().wrapping_add(ahead), size_of_val(run));
+            if in_place {
+                for run in runs {
+                    prefetch_bytes(run.as_ptr().wrapping_add(ahead), size_of_val(run));
+                }
             }
             let [a, b, c, d] = runs;
             for (total, (((&a, &b), &c), &d)) in

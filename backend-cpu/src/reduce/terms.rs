@@ -1,5 +1,6 @@
 //! What a reduction reads: an operand, or the output of a map, made as it is needed.
 
+use super::runs::Runs;
 use crate::map::Inlined;
 use crate::number::Number;
 use crate::operands::Source;
@@ -12,6 +13,14 @@ pub(super) enum Terms<'a> {
 }
 
 impl<'a> Terms<'a> {
+    /// Those values, which a view gave.
+    #[inline]
+    pub(super) fn runs<T>(self, values: &[T]) -> Runs<'_, T> {
+        let start = values.as_ptr().cast();
+        let in_place = matches!(self, Self::Stored(x) if x.bytes.as_ptr_range().contains(&start));
+        Runs { values, in_place }
+    }
+
     /// As [`Source::view_every`].
     pub(super) fn view_every<T: Number>(
         self,
