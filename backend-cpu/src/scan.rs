@@ -204,7 +204,7 @@ fn scan_each<T: Number>(
     identity: T::Wide,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
 ) {
-    for (from, to) in from.chunks(size).zip(to.chunks_mut(size)) {
+    for (from, to) in from.chunks_exact(size).zip(to.chunks_exact_mut(size)) {
         if totals.len() == 1 {
             // Alone, a total stays in a register.
             advance(&mut [identity], from, to, &combine);
