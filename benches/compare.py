@@ -46,12 +46,16 @@ WARM_UP_MS = 100
 # A shared machine's speed changes from one second to the next, so short workloads need many.
 ROUNDS, ENOUGH = 11, [(2, 20), (3, 14)]
 
+# An eager peer's first run of this many milliseconds is its only one. Warming up is a trifle in it.
+LONG_RUN_MS = 60_000
+
 
 class Contest:
     """One workload, run by every library in turn. A training step has a second, deferred row."""
 
-    def __init__(self, facts: dict[str, str], ebbtide: Ebbtide) -> None:
+    def __init__(self, facts: dict[str, str], ebbtide: Ebbtide, patience: int) -> None:
         self.name, self.ebbtide, self.row = facts["name"], ebbtide, Row(facts)
+        self.patience = patience
         self.rows = [self.row]
         self.trains = "_train" in self.name
         if self.trains:
@@ -97,18 +101,25 @@ class Contest:
     def load(self, worker: Worker, path: Path) -> None:
         # Compiling takes minutes anyway, and its products are those of the eager mode.
         compiles = worker.peer == "compile"
-        if worker.peer in self.row.stopped or compiles and "pytorch" in self.row.stopped:
+        slow = self.row.stopped | self.row.run_once
+        if worker.peer in slow or compiles and "pytorch" in slow:
             return
-        patience = PATIENCE if self.ebbtide.device == "cpu" and not compiles else None
+        patience = self.patience if self.ebbtide.device == "cpu" and not compiles else None
         try:
             first = worker.ask("load", self.name, str(path), patience=patience)
         except TooSlow:
             return self.row.stopped.add(worker.peer)
         except Failure as failure:
             return self.fault(worker.peer, "failed", str(failure))
-        if first is not None:
+        if first is None:
+            return
+        self.firsts[worker] = first
+        if first["ms"] < LONG_RUN_MS or not patience:
             self.timings[worker] = Timing(allocator=worker.allocator)
-            self.firsts[worker] = first
+        else:
+            self.row.peers[worker.peer] = Timing([first["ms"]], worker.allocator)
+            self.row.run_once.add(worker.peer)
+            worker.ask("unload")
 
     def round(self, number: int) -> None:
         # The order flips, so that a drift in the machine's speed favours nobody.
@@ -171,6 +182,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--targets", action="store_true", help="the workloads that have a target on a GPU")
     add("--peers", help=f"some of {','.join(TITLES)} (default: all, and on a GPU pytorch)")
     add("--rounds", type=positive, help=f"(default: up to {ROUNDS}, and on a GPU 1)")
+    waiting = f"how long a peer on the CPU may take over its first runs (default: {PATIENCE})"
+    add("--patience", type=positive, default=PATIENCE, metavar="SECONDS", help=waiting)
     add("--threads", type=positive, default=os.cpu_count(), help="(default: every core)")
     gguf_rows.add_arguments(parser)
     args = parser.parse_args()
@@ -235,12 +248,12 @@ def compare(args: argparse.Namespace, cleanup: ExitStack) -> Results:
     else:
         limits = workers[0].ask("limits", 64 if args.small else 8192)
     hardware = runners.hardware(args.device)
-    results = Results(hardware, args.threads, versions, limits, args.targets)
+    results = Results(hardware, args.threads, versions, limits, args.targets, args.patience)
     if runners.SIMULATED:
         print("No timing: CUDA is simulated and PyTorch is on the CPU. The figures mean nothing.\n")
     print(report.heading(results), flush=True)
     for facts in workloads:
-        for row in Contest(facts, ebbtide).run(workers, args.rounds):
+        for row in Contest(facts, ebbtide, args.patience).run(workers, args.rounds):
             results.rows.append(row)
             print(report.table_row(results, row), flush=True)
     print(f"\n{report.summary(results)}".rstrip())

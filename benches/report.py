@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from results import FURTHER, PATIENCE, PYTORCH_MODES, TARGETS, TITLES, Results, Row, Timing
+from results import FURTHER, PYTORCH_MODES, TARGETS, TITLES, Results, Row, Timing
 from runners import SIMULATED
 
 START, END = "<!-- benches/compare.py writes from here -->", "<!-- to here -->"
@@ -94,9 +94,15 @@ def summary(results: Results) -> str:
         f"A peer is faster on {', '.join(lost)}." if lost else "",
         *(
             f"{TITLES[peer]} was stopped on {row.label}: its first runs had not ended after "
-            f"{PATIENCE} s."
+            f"{results.patience} s."
             for row in results.rows
             for peer in sorted(row.stopped)
+            if not row.deferred
+        ),
+        *(
+            f"{TITLES[peer]}'s time on {row.label} is that of its first run."
+            for row in results.rows
+            for peer in sorted(row.run_once)
             if not row.deferred
         ),
     ]

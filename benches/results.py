@@ -33,7 +33,7 @@ TOLERANCES = {"f64": 1e-10, "f32": 1e-4, "tf32": 1e-2, "bf16": 3e-2}
 # The same between two losses for which each library drew its own dropout.
 DROPOUT_TOLERANCE = 3e-2
 
-# The seconds in which a peer on the CPU must load a workload, which takes one run or two.
+# By default, the seconds in which a peer on the CPU must load a workload, with one run or two.
 PATIENCE = 120
 
 # The speed to reach on an H100, as a multiple of eager PyTorch's.
@@ -76,8 +76,9 @@ class Row:
     faults: dict[str, str] = field(default_factory=dict)
     # Whether each of ebbtide's runs is one deferred step.
     deferred: bool = False
-    # Peers that had not loaded it within PATIENCE.
+    # Peers that had not loaded it in time, and those that are timed by their first run alone.
     stopped: set[str] = field(default_factory=set)
+    run_once: set[str] = field(default_factory=set)
 
     @property
     def label(self) -> str:
@@ -110,4 +111,5 @@ class Results:
     # {"flops": a rate for each dtype, "bytes": a rate}
     limits: dict[str, Any]
     shows_targets: bool
+    patience: int
     rows: list[Row] = field(default_factory=list)
