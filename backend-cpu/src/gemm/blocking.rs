@@ -11,7 +11,7 @@ use super::Term;
 use super::blocked::Buffers;
 use super::pack::{GROUP, RUN};
 use super::tile::{ROWS, WIDEST, Word};
-use crate::simd::lanes;
+use crate::simd::{is_avx2, lanes};
 use crate::work::{Arena, GRAIN, piece};
 
 /// From this many rows on slabs are larger, which saves passes over the left factor and the result.
@@ -23,13 +23,15 @@ const FINISHED: usize = 6 << 10;
 /// The most columns in a block.
 const BROADEST: usize = 1024;
 
-/// The most words and columns in a slab.
-fn slab(rows: usize) -> [usize; 2] {
-    if rows < TALL {
-        [256, 256]
-    } else {
-        // Vectors take words faster than L3 delivers them, so this fits in L2.
-        [512, 256]
+/// The most rows in a block, and the most words and columns in a slab.
+fn limits(rows: usize, copies_left: bool) -> [usize; 3] {
+    match rows {
+        ..TALL => [rows, 256, 256],
+        // Vectors take words faster than L3 delivers them, so a slab shares L2 with the bands that pass.
+        // More rows pay for packing a narrow one, unless each block must copy them too.
+        _ if is_avx2() => [1024, 512, if copies_left { 128 } else { 64 }],
+        // The block's sums and its part of the left factor stay in L3.
+        _ => [512, 512, 256],
     }
 }
 
@@ -44,16 +46,15 @@ pub(crate) struct Blocking {
 }
 
 impl Blocking {
-    /// For `count` products of `[m, k, n]`, with blocks no taller than about `tallest`. That sets
-    /// the order of summation, so it must not depend on `threads`.
+    /// For `count` products of `[m, k, n]`.
     pub(crate) fn new<T: Term>(
         [m, k, n]: [usize; 3],
         count: usize,
         threads: usize,
-        tallest: usize,
+        copies_left: bool,
     ) -> Self {
         let threads = threads.min(Self::steps([m, k, n], count).div_ceil(2 * GRAIN)).max(1);
-        let ([deepest, widest], words) = (slab(tallest.min(m)), k.div_ceil(T::PER_WORD));
+        let ([tallest, deepest, widest], words) = (limits(m, copies_left), k.div_ceil(T::PER_WORD));
         // Each slab starts as far into a cache line as the first.
         let depth = words.div_ceil(words.div_ceil(deepest)).next_multiple_of(16).min(words);
         // A shallow slab may be wider, so that the result is written in longer lines. With a single

@@ -18,8 +18,6 @@ use crate::operands::{Bound, Operands, Shared};
 use crate::simd::VECTOR;
 use crate::work::{Arena, Crew, Needs, Routine, piece};
 
-/// The most rows in a block. Its sums and its part of the left factor then stay in L3.
-const TALLEST: usize = 512;
 /// The most partial sums of a blocked product, and the fewest terms in each.
 const PARTIALS: usize = 1 << 18;
 const SHORTEST_PART: usize = 1024;
@@ -72,8 +70,9 @@ impl Matmul {
             // A power of two divides evenly among most teams.
             let terms = k.div_ceil(1 << most.ilog2()).next_multiple_of(32).min(k);
             let (shape, count) = ([m, terms, n], count * k.div_ceil(terms));
+            let copies_left = batch.a.transposed || dtype.compute() != dtype;
             let blocking =
-                with_term!(dtype, T => Blocking::new::<T>(shape, count, threads, TALLEST));
+                with_term!(dtype, T => Blocking::new::<T>(shape, count, threads, copies_left));
             (terms, Method::Blocked(blocking))
         };
         Some(Self { dtype, epilogue, fused: None, batch, terms, method })
