@@ -48,6 +48,8 @@ pub(super) struct Rows {
     pub(super) dtype: DType,
     pub(super) count: usize,
     pub(super) len: usize,
+    /// The most elements in a group of several rows.
+    block: usize,
 }
 
 /// An input of a kernel.
@@ -63,12 +65,24 @@ pub(super) enum Input<'a> {
 impl Rows {
     pub(super) fn of(operand: &Operand) -> Self {
         let [count, len] = dims(operand);
-        Self { dtype: operand.dtype, count, len }
+        Self::new(operand.dtype, [count, len])
+    }
+
+    pub(super) fn new(dtype: DType, [count, len]: [usize; 2]) -> Self {
+        Self { dtype, count, len, block: BLOCK }
+    }
+
+    /// The same rows in larger groups, for a kernel that goes through a patch one row at a time and
+    /// streams each result during the next row's arithmetic. `None` unless it can.
+    pub(super) fn overlapped(self) -> Option<Self> {
+        let is_lines = (self.len * self.dtype.size()).is_multiple_of(LINE);
+        let suits = self.dtype.compute() == self.dtype && (256..=PATCH).contains(&self.len);
+        (suits && is_lines && self.is_streamed()).then_some(Self { block: 8 * PATCH, ..self })
     }
 
     /// Rows in a group.
     pub(super) fn together(self) -> usize {
-        (BLOCK / self.len).clamp(1, ROWS)
+        (self.block / self.len).clamp(1, ROWS)
     }
 
     /// Whether there are rows enough, and short enough, to [turn](Patch::turn).
@@ -177,7 +191,7 @@ pub(super) struct Target<'a, T> {
     /// What is put here stays, unless there are `lines`.
     pub(super) values: &'a mut [T],
     /// The output itself, if it is written past the caches. Each row is whole cache lines.
-    lines: Option<&'a mut [T]>,
+    pub(super) lines: Option<&'a mut [T]>,
 }
 
 impl<T: Lane> Target<'_, T> {

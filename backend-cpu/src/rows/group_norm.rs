@@ -27,7 +27,7 @@ impl GroupNorm {
     /// `None` if a channel would not fill a vector.
     pub(crate) fn new(eps: f64, x: &Operand) -> Option<Self> {
         let [images, groups, channels, plane] = dims(x);
-        let rows = Rows { dtype: x.dtype, count: images * groups, len: channels * plane };
+        let rows = Rows::new(x.dtype, [images * groups, channels * plane]);
         (plane >= 16).then_some(Self { rows, eps, groups, channels, plane })
     }
 

@@ -15,19 +15,23 @@ use crate::work::{Arena, Crew, Needs, Routine};
 /// Each row's largest element. With a NaN it may be any, since the row's results are then NaN.
 fn find_peaks<T: Lane>(group: &mut Group<'_, '_, T>, peaks: &mut PerRow) {
     group.fold(1, std::slice::from_mut(peaks), f64::max, &|patch, peaks| {
-        vectorized!(|simd| for (row, peak) in peaks[0][..patch.rows].iter_mut().enumerate() {
-            let x = patch.row(0, row);
-            let [lanes] = fold::<_, T, 1>(
-                simd,
-                (x.len(), T::LOWEST),
-                #[inline(always)]
-                |a, b| a.if_less(b, b, a),
-                #[inline(always)]
-                |at| [at.read(x)],
-            );
-            *peak = T::largest(simd, lanes).widen();
+        vectorized!(|simd| for (row, own) in peaks[0][..patch.rows].iter_mut().enumerate() {
+            *own = peak(simd, patch.row(0, row)).widen();
         })
     });
+}
+
+#[inline(always)]
+fn peak<S: Isa, T: Lane>(simd: S, x: &[T]) -> T {
+    let [lanes] = fold::<_, T, 1>(
+        simd,
+        (x.len(), T::LOWEST),
+        #[inline(always)]
+        |a, b| a.if_less(b, b, a),
+        #[inline(always)]
+        |at| [at.read(x)],
+    );
+    T::largest(simd, lanes)
 }
 
 /// For each row, the sum of `exp(x - peak)` less 1. The peak's own term is that 1, beside which the
@@ -109,6 +113,45 @@ fn exponentiate<T: Lane>(
     })
 }
 
+/// The softmax of whole rows, with the bits that [`exponentiate`] gives. A row's terms are scaled and
+/// written as the next row's take their place, so memory is busy during the arithmetic.
+fn softmax_overlapped<T: Lane>(patch: &Patch<'_, T>, y: Target<'_, T>) {
+    let (len, lines) = (patch.len(), y.lines.expect("the output is aligned, and so are its rows"));
+    let terms = &mut y.values[..len];
+    vectorized!(|simd| {
+        let mut earlier: Option<(&mut [T], T::Vector<_>)> = None;
+        for (row, lines) in lines.chunks_mut(len).enumerate() {
+            let x = patch.row(0, row);
+            let peak = Vector::splat(simd, peak(simd, x));
+            let [total] = exp_sums::<_, T, 1>(
+                simd,
+                len,
+                #[inline(always)]
+                |at| at.read(x) - peak,
+                #[inline(always)]
+                |at, term| {
+                    at.prefetch(x, len);
+                    if let Some((lines, scale)) = &mut earlier {
+                        // SAFETY: they are whole lines, and a streamed task ends with a fence.
+                        unsafe { at.stream(lines, at.read(terms) * *scale) };
+                    }
+                    at.write(terms, term);
+                    [term]
+                },
+            );
+            earlier = Some((lines, Vector::splat(simd, T::ONE / total)));
+        }
+        let Some((lines, scale)) = earlier else { return };
+        each::<_, T>(
+            simd,
+            len,
+            #[inline(always)]
+            // SAFETY: as above.
+            |at| unsafe { at.stream(lines, at.read(terms) * scale) },
+        );
+    })
+}
+
 /// The softmax of short rows or its log, a column at a time.
 fn softmax_across<T: Lane, const LOG: bool>(patch: &Patch<'_, T>, mut y: Target<'_, T>) {
     let (shape @ [rows, len], mut room) = ([patch.rows, patch.len()], Turned::new());
@@ -185,11 +228,19 @@ pub(crate) struct Softmax {
     rows: Rows,
     log: bool,
     gradient: bool,
+    is_overlapped: bool,
 }
 
 impl Softmax {
     pub(crate) fn new(log: bool, y: &Operand, gradient: bool) -> Self {
-        Self { rows: Rows::of(y), log, gradient }
+        let (rows, is_aligned) = (Rows::of(y), y.layout.offset() == 0);
+        let overlapped = rows.overlapped().filter(|_| !log && !gradient && is_aligned);
+        Self {
+            rows: overlapped.unwrap_or(rows),
+            log,
+            gradient,
+            is_overlapped: overlapped.is_some(),
+        }
     }
 
     fn forward<T: Lane>(&self, group: &mut Group<'_, '_, T>, y: Sink<'_>) {
@@ -198,6 +249,9 @@ impl Softmax {
                 y,
                 if self.log { &softmax_across::<T, true> } else { &softmax_across::<T, false> },
             );
+        }
+        if self.is_overlapped {
+            return group.write(y, &softmax_overlapped);
         }
         let mut peaks = [0.0; ROWS];
         find_peaks(group, &mut peaks);

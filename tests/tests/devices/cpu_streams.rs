@@ -66,8 +66,10 @@ fn rows_of_halves(_: &Context) -> Result<()> {
 /// An output of 32 MiB passes the caches of any machine that can, and one under 2 MiB never does.
 fn streamed_rows_have_the_same_bits(cx: &Context) -> Result<()> {
     // Only rows of whole cache lines go there straight from registers.
-    for shape @ [rows, len] in [[410, 1031], [410, 1024]] {
-        let few = Tensor::randn(shape, DType::F32, cx)?;
+    for (shape @ [rows, len], dtype) in
+        [([410, 1031], DType::F32), ([410, 1024], DType::F32), ([53, 4088], DType::F64)]
+    {
+        let few = Tensor::randn(shape, dtype, cx)?;
         let repeat = |x: &Tensor| x.broadcast_to([20, rows, len]);
         let (many, row) = (repeat(&few)?.contiguous()?, few.slice(0)?);
         assert_same(&many.softmax(-1)?, &repeat(&few.softmax(-1)?)?)?;
