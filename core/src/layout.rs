@@ -11,6 +11,8 @@ pub const MAX_RANK: usize = 8;
 
 /// A shape, with strides and an offset in elements. Strides may be zero or negative.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+// Every launch writes several, and a vector's store is slow where it crosses a cache line or a page.
+#[repr(align(16))]
 pub struct Layout {
     rank: usize,
     shape: [usize; MAX_RANK],

@@ -124,6 +124,7 @@ impl<'a, B: Buffer> Launch<'a, B> {
     ///
     /// # Panics
     /// If the kernel has no such input.
+    #[inline]
     pub fn input(&self, index: usize) -> Arg<'_, B> {
         let Operand { dtype, layout } = &self.inputs[index];
         Arg { dtype: *dtype, layout, span: self.spans[index] }
@@ -133,6 +134,7 @@ impl<'a, B: Buffer> Launch<'a, B> {
     ///
     /// # Panics
     /// If the kernel has no such output.
+    #[inline]
     pub fn output(&self, index: usize) -> Arg<'_, B> {
         let Operand { dtype, layout } = &self.outputs[index];
         Arg { dtype: *dtype, layout, span: self.spans[self.inputs.len() + index] }

@@ -11,7 +11,7 @@ use crate::expr::Compiled;
 use crate::kernel::Node;
 use crate::list::List;
 use crate::memory::Access;
-use crate::{Context, Layout, Result, Tensor, defer, op};
+use crate::{Context, DType, Layout, Result, Tensor, defer, op};
 
 /// The most elements of a result whose kernel can take less time than the pool.
 const SMALL: usize = 1 << 12;
@@ -150,7 +150,6 @@ pub(super) fn run_one(
     if is_one_run && compiled.is_demanding {
         check_nodes(compiled, len, cx)?;
     }
-    let new = || Tensor::row_major_in(Storage::holding(|| cx.pool().empty_block(), dtype), shape);
     let (mut operands, mut result) = (List::new(), None);
     let operands = match is_one_run {
         true => operands.fill(inputs.len() + 1, |at| match inputs.get(at) {
@@ -159,7 +158,12 @@ pub(super) fn run_one(
         }),
         false => arrange(
             compiled,
-            select(compiled, inputs, &[result.insert(new())], &mut List::new()),
+            select(
+                compiled,
+                inputs,
+                &[result.insert(without_memory(shape, dtype, cx))],
+                &mut List::new(),
+            ),
             cx,
             &mut operands,
         )?,
@@ -167,7 +171,8 @@ pub(super) fn run_one(
     let (kernel, operands) = (&compiled.kernel, operands.split_at(inputs.len()).into());
     let mut planning = Planning::new(kernel, operands);
     let (scratch, kept) = (launch::scratch_for(cx, &planning)?, planning.kept.get_mut().as_ref());
-    let mut result = result.unwrap_or_else(new);
+    // Made this late, its atomic count comes next to the lock's, and holds up fewer loads.
+    let mut result = if let Some(made) = result { made } else { without_memory(shape, dtype, cx) };
     cx.pool().run_into(
         (inputs.len(), |at| inputs[at].block()),
         (result.block_mut(), shape, dtype),
@@ -178,6 +183,11 @@ pub(super) fn run_one(
         },
     )?;
     Ok(result)
+}
+
+#[inline(always)]
+fn without_memory(shape: &[usize], dtype: DType, cx: &Context) -> Tensor {
+    Tensor::row_major_in(Storage::holding(|| cx.pool().empty_block(), dtype), shape)
 }
 
 #[inline(never)]
