@@ -19,8 +19,34 @@ const NODES: usize = 64;
 const STORAGE: usize = 11 << 10;
 
 /// Runs a launch on `owner`'s buffers if it is such a map. If not, it has changed nothing.
+#[inline]
 pub(crate) fn run_if_tiny(launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<()> {
     let Kernel::Map(map) = launch.kernel() else { return None };
+    run_one_node(map, launch, owner).or_else(|| run_nodes(map, launch, owner))
+}
+
+/// A map of one operation on plain operands, which needs no stack.
+#[inline]
+fn run_one_node(map: &Map, launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<()> {
+    let (nodes, [output]) = (map.program().nodes(), launch.outputs()) else { return None };
+    let (&[len @ ..=ELEMENTS], &[.., (node, dtype)]) = (output.layout.shape(), nodes) else {
+        return None;
+    };
+    let to = plain(launch.output(0), dtype, owner)?;
+    let (mut from, mut first) = ([std::ptr::null(); 4], None);
+    for (array, used) in from.iter_mut().zip(node.operands()) {
+        let (Node::Input(index), dtype) = *nodes.get(usize::from(used))? else { return None };
+        *array = plain(launch.input(index.into()), dtype, owner).filter(|&start| start != to)?;
+        first = first.or(Some(dtype));
+    }
+    // SAFETY: `Launch` vouches for the operands, and an input that overlaps the output is the very same
+    // view. Every node is used, so the last is the output.
+    unsafe { Function::new(node, dtype, first?).apply(&Run { to, from, len }) };
+    Some(())
+}
+
+#[inline(never)]
+fn run_nodes(map: &Map, launch: &Launch<'_, CpuBuffer>, owner: u64) -> Option<()> {
     let (nodes, outputs) = (map.program().nodes(), map.program().outputs());
     let (shape, len) = match *launch.outputs()[0].layout.shape() {
         [cols] => ([1, 1, cols], cols),
