@@ -48,6 +48,8 @@ ROUNDS, ENOUGH = 11, [(2, 20), (3, 14)]
 
 # An eager peer's first run of this many milliseconds is its only one. Warming up is a trifle in it.
 LONG_RUN_MS = 60_000
+# A peer has only one round if it takes so long, and so many times as long as the fastest peer.
+STRAGGLER_MS, STRAGGLER_TIMES = 1000, 20
 
 
 class Contest:
@@ -86,6 +88,8 @@ class Contest:
                 if not rounds and any(number >= n and taken > seconds for n, seconds in ENOUGH):
                     break
                 self.round(number)
+                if number == 0 and self.retire_stragglers():
+                    start = time.monotonic()
             self.check_outputs()
         except Failure as failure:
             self.fault("ebbtide", "failed", str(failure))
@@ -155,6 +159,16 @@ class Contest:
             if self.row.peers.setdefault(worker.peer, timing) is not timing:
                 del self.timings[worker]
                 worker.ask("unload")
+
+    def retire_stragglers(self) -> bool:
+        """Ends the turns of peers that would leave the close ones few rounds. Says if it did."""
+        fastest = min((timing.ms for timing in self.timings.values()), default=0.0)
+        limit = max(STRAGGLER_MS, STRAGGLER_TIMES * fastest)
+        stragglers = [worker for worker, timing in self.timings.items() if timing.ms > limit]
+        for worker in stragglers:
+            del self.timings[worker]
+            worker.ask("unload")
+        return bool(stragglers)
 
     def check_outputs(self) -> None:
         tolerance = TOLERANCES[self.row.facts["dtype"]]
