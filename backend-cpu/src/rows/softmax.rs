@@ -7,7 +7,7 @@ use super::group::{Group, Input, Patch, PerRow, ROWS, Rows, Target, Turned};
 use super::splat;
 use crate::number::with_real;
 use crate::operands::{Operands, Sink};
-use crate::simd::lanes::{Lane, each, exp_sums, fold, sums};
+use crate::simd::lanes::{At, Lane, each, exp_sums, fold, sums};
 use crate::simd::{Isa, VECTOR, Vector, prefetch, vectorized};
 use crate::strided::copy;
 use crate::work::{Arena, Crew, Needs, Routine};
@@ -71,6 +71,29 @@ fn find_logs<T: Lane>(group: &mut Group<'_, '_, T>, peaks: &PerRow) -> PerRow {
     totals
 }
 
+/// Hands `put` each vector of `exp(x - peak)`, and gives their sum. Meanwhile it loads what lies `ahead`.
+#[inline(always)]
+fn sum_terms<S: Isa, T: Lane>(
+    simd: S,
+    (x, ahead): (&[T], usize),
+    peak: T::Vector<S>,
+    mut put: impl FnMut(At<S>, T::Vector<S>),
+) -> T {
+    let [total] = exp_sums::<_, T, 1>(
+        simd,
+        x.len(),
+        #[inline(always)]
+        |at| at.read(x) - peak,
+        #[inline(always)]
+        |at, term| {
+            at.prefetch(x, ahead);
+            put(at, term);
+            [term]
+        },
+    );
+    total
+}
+
 /// Sets `y = exp(x - peak)`, and then divides each row by its `1 + excess`, or else by its sum.
 fn exponentiate<T: Lane>(
     patch: &Patch<'_, T>,
@@ -83,18 +106,13 @@ fn exponentiate<T: Lane>(
         let scales = &mut scales[..patch.rows];
         for (row, (total, y)) in scales.iter_mut().zip(y.values.chunks_mut(len)).enumerate() {
             let (x, peak) = (patch.row(0, row), splat::<T, _>(simd, peaks[row]));
-            let (y, ahead) = (&mut y[..len], patch.ahead);
-            [*total] = exp_sums::<_, T, 1>(
+            let y = &mut y[..len];
+            *total = sum_terms(
                 simd,
-                len,
+                (x, patch.ahead),
+                peak,
                 #[inline(always)]
-                |at| at.read(x) - peak,
-                #[inline(always)]
-                |at, term| {
-                    at.prefetch(x, ahead);
-                    at.write(y, term);
-                    [term]
-                },
+                |at, term| at.write(y, term),
             );
         }
         match excess {
@@ -122,21 +140,17 @@ fn softmax_overlapped<T: Lane>(patch: &Patch<'_, T>, y: Target<'_, T>) {
         let mut earlier: Option<(&mut [T], T::Vector<_>)> = None;
         for (row, lines) in lines.chunks_mut(len).enumerate() {
             let x = patch.row(0, row);
-            let peak = Vector::splat(simd, peak(simd, x));
-            let [total] = exp_sums::<_, T, 1>(
+            let total = sum_terms(
                 simd,
-                len,
-                #[inline(always)]
-                |at| at.read(x) - peak,
+                (x, len),
+                Vector::splat(simd, peak(simd, x)),
                 #[inline(always)]
                 |at, term| {
-                    at.prefetch(x, len);
                     if let Some((lines, scale)) = &mut earlier {
                         // SAFETY: they are whole lines, and a streamed task ends with a fence.
                         unsafe { at.stream(lines, at.read(terms) * *scale) };
                     }
                     at.write(terms, term);
-                    [term]
                 },
             );
             earlier = Some((lines, Vector::splat(simd, T::ONE / total)));
